@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Hashable, Iterator
+from pathlib import Path
 from typing import NamedTuple
 
 from joulemesh_agent.sources.base import AbsentError, Sample, Source, SourceError
@@ -14,7 +15,7 @@ from joulemesh_agent.sources.traffic import Stream, Tally, count
 _RESCAN_S = 30.0
 _ARPHRD_ETHER = "1"
 # A switchdev representor repeats the traffic of the function that it stands for.
-_REPRESENTOR = re.compile(r"(c\d+)?pf\d+([vs]f\d+)?")
+_REPRESENTOR = re.compile(r"(?:c\d+)?pf(\d+)(?:[vs]f\d+)?")
 # InfiniBand counts 4-byte words, whatever the link's width. Its 32-bit counters stop at the top.
 _WORD_BYTES = 4
 _SATURATED = 2**32 - 1
@@ -26,8 +27,12 @@ class _Port(NamedTuple):
     name: str
     fabric: str
     files: tuple[str, ...]
+    function: Path
+    """The physical PCI function that it is on."""
     unit_bytes: int = 1
     may_saturate: bool = False
+    counts_wire: bool = False
+    """Its counts include those of every other port on its function."""
 
 
 class NetworkSource(Source[SysfsConfig]):
@@ -44,7 +49,9 @@ class NetworkSource(Source[SysfsConfig]):
     def read(self, *, edge: bool) -> Sample:
         self.problem = ""
         if not self._ports or time.monotonic() - self._scanned >= _RESCAN_S:
-            self._ports = [*self._rdma_ports(), *self._interfaces()]
+            found = [*self._rdma_ports(), *self._interfaces()]
+            wires = {port.function for port in found if port.counts_wire}
+            self._ports = [p for p in found if p.counts_wire or p.function not in wires]
             self._scanned = time.monotonic()
         if not self._ports:
             raise AbsentError("there is no InfiniBand port or physical Ethernet interface")
@@ -78,6 +85,7 @@ class NetworkSource(Source[SysfsConfig]):
 
     def _rdma_ports(self) -> Iterator[_Port]:
         for adapter in entries(self._rdma):
+            function = _function(f"{self._rdma}/{adapter}")
             for number in entries(f"{self._rdma}/{adapter}/ports"):
                 folder = f"{self._rdma}/{adapter}/ports/{number}"
                 for names in (_EXTENDED, _PLAIN):
@@ -88,16 +96,45 @@ class NetworkSource(Source[SysfsConfig]):
                         roce = peek(f"{folder}/link_layer") == "Ethernet"
                         fabric = "ethernet" if roce else "infiniband"
                         yield _Port(
-                            f"{adapter}/{number}", fabric, files, _WORD_BYTES, names is _PLAIN
+                            f"{adapter}/{number}",
+                            fabric,
+                            files,
+                            function,
+                            _WORD_BYTES,
+                            names is _PLAIN,
                         )
                         break
 
     def _interfaces(self) -> Iterator[_Port]:
-        for name in entries(self._net):
-            folder = f"{self._net}/{name}"
+        folders = {name: f"{self._net}/{name}" for name in entries(self._net)}
+        switched = {
+            (peek(f"{folder}/phys_switch_id"), f"p{representor[1]}")
+            for folder in folders.values()
+            if (representor := _REPRESENTOR.fullmatch(peek(f"{folder}/phys_port_name")))
+        }
+        for name, folder in folders.items():
             if _is_physical_ethernet(folder):
                 files = (f"{folder}/statistics/rx_bytes", f"{folder}/statistics/tx_bytes")
-                yield _Port(name, "ethernet", files)
+                wire = _counts_wire(folder, switched)
+                yield _Port(name, "ethernet", files, _function(folder), counts_wire=wire)
+
+
+def _function(folder: str) -> Path:
+    device = Path(folder, "device")
+    if (device / "physfn").exists():
+        return (device / "physfn").resolve()
+    device = device.resolve()
+    return device.parent if ".sf." in device.name else device
+
+
+def _counts_wire(folder: str, switched: set[tuple[str, str]]) -> bool:
+    """In switchdev mode, mlx5's uplink counts the wire: RoCE and its virtual functions too.
+
+    That mode shows in the uplink's representors, which are in `switched`, or in OFED's own file.
+    """
+    port = peek(f"{folder}/phys_switch_id"), peek(f"{folder}/phys_port_name")
+    switchdev = port in switched or peek(f"{folder}/compat/devlink/mode") == "switchdev"
+    return switchdev and Path(folder, "device/driver").resolve().name == "mlx5_core"
 
 
 def _is_physical_ethernet(folder: str) -> bool:

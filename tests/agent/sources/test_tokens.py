@@ -84,6 +84,10 @@ def asked(tokens_each):
     ]
 
 
+def ended(**reasons):
+    return [row("trtllm_request_success_total", n, finished_reason=r) for r, n in reasons.items()]
+
+
 WORKER = "dynamo_component_requests_total"
 
 
@@ -91,6 +95,8 @@ WORKER = "dynamo_component_requests_total"
     ("prefix", "labels", "more", "keys", "prefills"),
     [
         ("trtllm_", {"engine_type": "pytorch"}, [], {}, False),
+        ("trtllm_", {}, ended(not_finished=7, stop=1), {}, True),
+        ("trtllm_", {}, ended(length=8), {}, False),
         ("trtllm_", {}, [], {"preset": "trtllm", "stage": "prefill"}, True),
         ("trtllm_", {"dynamo_component": "prefill"}, [], {"preset": "dynamo"}, True),
         ("vllm:", {"dynamo_component": "backend"}, [], {"preset": "dynamo"}, False),

@@ -257,6 +257,36 @@ def test_traffic_counts_only_where_it_enters_the_node(make, put, tmp_path):
     assert {c.label("direction") for c in source.read(edge=False)} == {"rx", "tx"}
 
 
+@pytest.mark.parametrize(
+    ("driver", "more", "overlaps"),
+    [
+        ("mlx5_core", {"rep/phys_port_name": "pf0vf0", "rep/phys_switch_id": "ab"}, True),
+        ("mlx5_core", {"up/compat/devlink/mode": "switchdev"}, True),
+        ("mlx5_core", {"up/compat/devlink/mode": "legacy"}, False),
+        ("mlx5_core", {"rep/phys_port_name": "pf1vf0", "rep/phys_switch_id": "ab"}, False),
+        ("mlx5_core", {"rep/phys_port_name": "pf0vf0", "rep/phys_switch_id": "cd"}, False),
+        ("bnxt_en", {"rep/phys_port_name": "pf0vf0", "rep/phys_switch_id": "ab"}, False),
+    ],
+)
+def test_an_uplink_that_counts_the_wire_is_not_added_to_its_functions(
+    make, put, tmp_path, driver, more, overlaps
+):
+    functions = {"net/up": "pf", "net/vf": "vf", "net/sf": "pf/mlx5_core.sf.2", "net/far": "other"}
+    functions |= {"infiniband/roce0": "pf", "infiniband/roce1": "vf"}
+    for port, function in functions.items():
+        for folder in (f"sys/class/{port}", f"sys/devices/{function}"):
+            (tmp_path / folder).mkdir(parents=True, exist_ok=True)
+        (tmp_path / f"sys/class/{port}/device").symlink_to(tmp_path / "sys/devices" / function)
+    (tmp_path / "sys/devices/vf/physfn").symlink_to("../pf")
+    (tmp_path / "sys/devices/pf/driver").symlink_to(f"../../bus/pci/drivers/{driver}")
+    put(interface_files("up", 1000, 0, phys_port_name="p0", phys_switch_id="ab"))
+    put(*(interface_files(name, 10, 0) for name in ("vf", "sf", "far")))
+    put(*(port_files(name, 100, 0, link_layer="Ethernet") for name in ("roce0", "roce1")))
+    put({f"sys/class/net/{name}": text for name, text in more.items()})
+    inside = set() if overlaps else {"vf", "sf", "roce0/1", "roce1/1"}
+    assert moved(make("network")).keys() == {"up", "far"} | inside
+
+
 def test_an_interface_that_goes_is_missed_once(make, put, tmp_path):
     put(interface_files("eth0", 1, 2), interface_files("eth1", 3, 4))
     source = make("network")

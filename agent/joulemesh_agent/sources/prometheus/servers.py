@@ -65,6 +65,16 @@ class TensorRtLlm(Tokens):
     advice = "set return_perf_metrics: true in the options of trtllm-serve"
     more = ("request_success_total",)
 
+    def stage_of(self, page: Page) -> Stage | None:
+        """Only a request that another server goes on with ends as `not_finished`."""
+        handed_over = others = 0.0
+        for row in self.rows(page, "request_success_total"):
+            if row.labels.get("finished_reason") == "not_finished":
+                handed_over += row.value or 0
+            else:
+                others += row.value or 0
+        return super().stage_of(page) or ("prefill" if handed_over > others else None)
+
     def read(self, page: Page) -> Readings:
         served = any(row.value for row in self.rows(page, "request_success_total"))
         if served and not any(self.rows(page, name) for name in self.finished.values()):
