@@ -5,7 +5,7 @@ import os
 
 import pytest
 
-from joulemesh.options import common
+from joulemesh.options import common, declaring
 from joulemesh.terminal.output import Output
 from joulemesh_proto.errors import InputError
 from peers.servers.cluster import joulemesh
@@ -62,7 +62,8 @@ def test_only_a_calibration_replaces_one(tmp_path):
     (tmp_path / "cal.json").write_text('{"schema": "joulemesh.calibration/1"}')
     with pytest.raises(InputError, match="would replace the calibration"):
         Output(json="cal.json")
-    assert common.calibration_output(lambda output: output.json)(json="cal.json") == "cal.json"
+    [output] = declaring.read(["--json=cal.json"], output=common.calibration_output)
+    assert output.json == "cal.json"
 
 
 def test_dev_stdout_adds_to_the_log_that_it_is_sent_to(tmp_path):

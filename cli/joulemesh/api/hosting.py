@@ -6,9 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-import click
-
-from joulemesh.api import arguments, meeting
+from joulemesh.api import meeting
 from joulemesh.marks import journal
 from joulemesh.marks.journal import Journal
 from joulemesh.marks.relay import Relay
@@ -17,10 +15,9 @@ from joulemesh.marks.to_collector import ToCollector
 from joulemesh.measuring import planning
 from joulemesh.measuring.embedded import Embedded
 from joulemesh.measuring.measurement import Measurement
-from joulemesh.options import common
+from joulemesh.options import declaring
 from joulemesh.slurm import job
 from joulemesh.terminal.output import say, start_logging
-from joulemesh_agent.config import load_config
 from joulemesh_proto.clock import Clock
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1.marks_pb2 import RunClosed
@@ -63,13 +60,11 @@ def host(request: dict[str, Any]) -> None:
 
 def _start(request: dict[str, Any]) -> tuple[Sender, Measurement | None]:
     """There is no measurement where the block joins a run that another machine holds."""
-    texts = (click.option(name, type=common.text) for name in ("--gpus", "--nodes"))
-    groups = common.config, common.label, common.stated, common.place, *texts
-    given = arguments.parse(request["words"], *groups)
-    settings, place = load_config(given["config"]), given["place"]
+    [setup] = declaring.read(request["words"], setup=declaring.group(planning.Setup))
+    node = setup.settings.node
     if state := journal.remote_state():
         if (carrier := ToCollector.of(state)).is_open():
-            return Sender(carrier, settings.node), None
+            return Sender(carrier, node), None
     elif journal.VARIABLE in os.environ:
         say(
             "warning: the enclosing run has ended or is another machine's; this is a run of its own"
@@ -77,19 +72,7 @@ def _start(request: dict[str, Any]) -> tuple[Sender, Measurement | None]:
     turn = request["turn"]
     # Known beforehand, so that it also holds for a run that can only be added at its end.
     run_id = job.run_id(turn or None) or f"python@{os.urandom(8).hex()}"
-    measurement = planning.plan(
-        request["name"],
-        settings,
-        given["config"],
-        place,
-        given["stated"].system,
-        agent_of=job.agents(settings.node) if place.collector else {},
-        nodes=given["nodes"],
-        gpus=given["gpus"],
-        labels=given["labels"],
-        run_id=run_id,
-        shared=bool(turn),
-    )
+    measurement = setup.plan(request["name"], run_id, shared=bool(turn))
     measurement.start()
     return measurement.sender, measurement
 

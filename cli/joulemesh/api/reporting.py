@@ -6,10 +6,10 @@ import time
 from pathlib import Path
 from typing import Any
 
-from joulemesh.api import arguments
 from joulemesh.measuring import rescue
 from joulemesh.options import common, file_options, selection
-from joulemesh.options.usage import question
+from joulemesh.options.declaring import group, read, text
+from joulemesh.options.usage import Question
 from joulemesh.options.window import window
 from joulemesh_collector.model import mark_findings
 from joulemesh_collector.model.finding import Finding
@@ -17,7 +17,6 @@ from joulemesh_collector.model.report import Report, RunReport
 from joulemesh_collector.model.streamed import Streamed
 from joulemesh_collector.render.runs import runs_json
 from joulemesh_proto.errors import JoulemeshError
-from joulemesh_proto.v1 import runs_pb2
 
 _WAIT_S = 15.0
 _ASK_AGAIN_S = 0.5
@@ -29,10 +28,8 @@ def answer(request: dict[str, Any]) -> bytes:
 
         return document(Report.from_json(request["report"].encode()), "html").encode()
     if request["do"] == "usage":
-        options = selection.selection, question, common.stored_place
-        given = arguments.parse(request["words"], *options)
-        with given["place"].open(existing=True) as backend:
-            return bytes(given["question"].ask(backend, given["selection"]).to_json())
+        [question] = read(request["words"], question=group(Question))
+        return bytes(question.ask().to_json())
     if request["do"] in ("list", "edit"):
         return _of_runs(request)
     return _of_files(request) if request["do"] == "analyze" else _of_store(request)
@@ -41,9 +38,8 @@ def answer(request: dict[str, Any]) -> bytes:
 def _of_runs(request: dict[str, Any]) -> bytes:
     editing = request["do"] == "edit"
     options = selection.change if editing else selection.listing
-    given = arguments.parse(request["words"], options, common.stored_place)
-    with given["place"].open(existing=editing) as backend:
-        asked = given["request"]
+    asked, place = read(request["words"], asked=options, place=common.stored_place)
+    with place.open(existing=editing) as backend:
         return runs_json([backend.edit(asked)] if editing else backend.runs(asked))
 
 
@@ -51,25 +47,25 @@ def _of_files(request: dict[str, Any]) -> bytes:
     from joulemesh_collector.analysis.report.build import build_report
     from joulemesh_collector.pipeline.offline.files import load
 
-    given = arguments.parse(request["words"], file_options.files, common.rules)
-    recordings = load(given["files"])
+    files, rules = read(request["words"], files=file_options.files, rules=common.rules)
+    recordings = load(files)
     if request.get("traces"):
         if (recording := next(itertools.islice(recordings, request["index"], None), None)) is None:
             raise JoulemeshError("the run is no longer in its files")
         return _table(Streamed.of(recording))
-    return build_report(recordings, given["rules"], timeline=True).to_json()
+    return build_report(recordings, rules, timeline=True).to_json()
 
 
 def _of_store(request: dict[str, Any]) -> bytes:
     if "block" in request and (saved := rescue.find(request["id"])):
         return _of_rescued(request, saved)
     words = [*request["place"], *request.get("window", ())]
-    given = arguments.parse(words, common.stored_place, window, selection.filters)
-    asked: runs_pb2.GetReportRequest = given["window"]
-    asked.runs[:] = [] if request["id"] is None else [common.text(str(request["id"]))]
+    place, asked, chosen = read(
+        words, place=common.stored_place, asked=window, chosen=selection.filters
+    )
+    chosen.runs[:] = [] if request["id"] is None else [text(str(request["id"]))]
     asked.wait_s = _WAIT_S
-    with given["place"].open(existing=True) as backend:
-        (chosen := given["selection"]).runs[:] = asked.runs
+    with place.open(existing=True) as backend:
         selection.name_runs(backend, chosen, asked)
         del asked.runs[:-1]
         if request.get("traces"):

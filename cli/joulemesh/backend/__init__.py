@@ -2,24 +2,19 @@
 
 import os
 import shlex
-from collections.abc import Iterator
 from contextlib import AbstractContextManager, closing
 from dataclasses import astuple, dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, TypeAlias
 
 from joulemesh_proto import collectors
 from joulemesh_proto.credentials import NO_CREDENTIALS, Credentials
 from joulemesh_proto.errors import InputError
 
 if TYPE_CHECKING:
-    from joulemesh_collector.model.calibration import Comparison
-    from joulemesh_collector.model.report import Report
-    from joulemesh_collector.model.streamed import Streamed
-    from joulemesh_collector.model.usage import Usage
-    from joulemesh_collector.pipeline.runs.importing import ImportBacklog
+    from joulemesh.backend.local import LocalBackend
+    from joulemesh.backend.remote import RemoteBackend
     from joulemesh_collector.store.location import Location
-    from joulemesh_proto.v1 import runs_pb2
 
 CREDENTIAL_OPTIONS = {
     "--credentials": "Your folder from `joulemesh keys`, which stands for the next four.",
@@ -30,40 +25,8 @@ CREDENTIAL_OPTIONS = {
 }
 """In the order of the fields of `Credentials`."""
 
-
-class Backend(Protocol):
-    def start(self, request: "runs_pb2.StartRunRequest") -> "runs_pb2.RunInfo": ...
-
-    def stop(self, request: "runs_pb2.StopRunRequest") -> "runs_pb2.RunInfo": ...
-
-    def add(self, request: "runs_pb2.AddRunRequest") -> "runs_pb2.RunInfo": ...
-
-    def mark(self, request: "runs_pb2.MarkRunRequest") -> "runs_pb2.RunInfo": ...
-
-    def node_clock(
-        self, request: "runs_pb2.GetNodeClockRequest"
-    ) -> "runs_pb2.GetNodeClockResponse": ...
-
-    def add_log(self, request: "runs_pb2.AddLogRequest") -> "runs_pb2.RunInfo": ...
-
-    def edit(self, request: "runs_pb2.EditRunRequest") -> "runs_pb2.RunInfo": ...
-
-    def delete(self, run: str, *more: str) -> "runs_pb2.RunInfo": ...
-
-    def runs(self, request: "runs_pb2.ListRunsRequest") -> "list[runs_pb2.RunInfo]": ...
-
-    def report(self, request: "runs_pb2.GetReportRequest") -> "Report": ...
-
-    def usage(self, request: "runs_pb2.GetUsageRequest") -> "Usage": ...
-
-    def recordings(self, request: "runs_pb2.GetReportRequest") -> "Iterator[Streamed]":
-        """Each can be read until the next is asked for."""
-
-    def calibrate(self, request: "runs_pb2.CalibrateRequest") -> "Comparison": ...
-
-    def deliver(self, backlog: "ImportBacklog") -> None: ...
-
-    def close(self) -> None: ...
+Backend: TypeAlias = "LocalBackend | RemoteBackend"
+"""Named and not imported, since one needs NumPy and the other gRPC."""
 
 
 @dataclass(frozen=True)
@@ -106,12 +69,15 @@ class Place:
             return f" --store {shlex.quote(self.store)}"
         return f" --data-dir {shlex.quote(str(self.data_dir))}" if self.data_dir else ""
 
+    def connect(self) -> "closing[RemoteBackend]":
+        from joulemesh.backend.remote import RemoteBackend
+
+        return closing(RemoteBackend(self.collector or "", self.credentials))
+
     def open(self, *, existing: bool = False) -> AbstractContextManager[Backend]:
         """`existing` is for commands about stored runs, which must not make a mistyped folder."""
         if self.collector:
-            from joulemesh.backend.remote import RemoteBackend
-
-            return closing(RemoteBackend(self.collector, self.credentials))
+            return self.connect()
         if existing and not self.exists:
             raise InputError(
                 f"there are no runs in {self.folder}, which does not exist; name their place with"

@@ -99,6 +99,7 @@ class LocalBackend:
         return usage.usage(store, request, now_ns)
 
     def recordings(self, request: runs_pb2.GetReportRequest) -> Iterator[Streamed]:
+        """Each can be read until the next is asked for."""
         return stored.recordings(self._store, *self._delivered(request))
 
     def calibrate(self, request: runs_pb2.CalibrateRequest) -> Comparison:

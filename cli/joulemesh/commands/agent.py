@@ -11,6 +11,7 @@ import msgspec
 from click.core import ParameterSource
 
 from joulemesh.options import common
+from joulemesh.options.declaring import Command
 from joulemesh.systemd import Notifier
 from joulemesh.terminal.output import start_logging
 from joulemesh_agent.config import AgentConfig, load_config, origin
@@ -23,13 +24,12 @@ from joulemesh_proto.credentials import NO_CREDENTIALS, Credentials
 log = logging.getLogger(__name__)
 
 
-@click.command("agent")
-@common.config
-@common.collector
-@common.credentials
-@common.log_format
+@click.command("agent", cls=Command)
 def command(
-    config: Path | None, collector: str | None, credentials: Credentials, log_format: str
+    config: Path | None = common.config,
+    collector: str | None = common.collector,
+    credentials: Credentials = common.credentials,
+    log_format: str = common.log_format,
 ) -> None:
     """Read this node's sensors and stream them to a collector, until SIGTERM or Ctrl-C."""
     systemd = Notifier()

@@ -3,6 +3,7 @@
 import click
 
 from joulemesh.options import common, comparing, file_options
+from joulemesh.options.declaring import Command, flag
 from joulemesh.terminal import progress
 from joulemesh.terminal.output import Output
 from joulemesh_collector.analysis.report.build import build_report
@@ -11,16 +12,13 @@ from joulemesh_collector.pipeline.offline.files import FileRequest, load
 from joulemesh_proto.errors import InputError
 
 
-@click.command("analyze")
-@file_options.files
-@common.rules
-@click.option(
-    "--sweep", is_flag=True, help="Give the result of the sweep that PATH holds, not the report."
-)
-@comparing.metric("the work for each joule. It implies --sweep")
-@common.report_output
+@click.command("analyze", cls=Command)
 def command(
-    files: FileRequest, rules: tuple[str, ...], sweep: bool, metric: str | None, output: Output
+    files: FileRequest = file_options.files,
+    rules: tuple[str, ...] = common.rules,
+    sweep: bool = flag("Give the result of the sweep that PATH holds, not the report."),
+    metric: str | None = comparing.metric("the work for each joule. It implies --sweep"),
+    output: Output = common.report_output,
 ) -> int:
     """Report on a benchmark's logs and power files, with no service.
 

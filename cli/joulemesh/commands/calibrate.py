@@ -9,6 +9,7 @@ import msgspec
 
 from joulemesh.backend import Place
 from joulemesh.options import common, parsing
+from joulemesh.options.declaring import Command, option, path
 from joulemesh.terminal.output import Output
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.render.calibration import print_comparison
@@ -16,59 +17,31 @@ from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import runs_pb2
 
 
-@click.command("calibrate")
-@common.runs
-@click.option("--device", type=common.text, metavar="NAME", help="The device that both read.")
-@click.option("--meter", type=common.text, metavar="NAME", help="The meter to test.")
-@click.option(
-    "--reference",
-    type=common.text,
-    required=True,
-    metavar="NAME|FILE",
-    help="The certified meter or, with --power, its log.",
-)
-@click.option(
-    "--reference-accuracy",
-    default="1%",
-    show_default=True,
-    metavar="PERCENT",
-    help="From the reference's certificate.",
-)
-@click.option("--power", type=common.FILE, metavar="FILE", help="The tested meter's log.")
-@click.option(
-    "--load",
-    multiple=True,
-    type=common.text,
-    metavar="NAME=START/END",
-    help="With --power, the time of one load, in ISO 8601. Default: all that both logs cover.",
-)
-@click.option(
-    "--timezone",
-    multiple=True,
-    metavar="[meter=|reference=]Z",
-    help="The zone of times that have none.",
-)
-@click.option(
-    "--offset", multiple=True, metavar="meter|reference=+5h", help="Add this to a log's stamps."
-)
-@click.option("--column", metavar="NAME", help="The column to read, in logs that have several.")
-@common.wait
-@common.stored_place
-@common.calibration_output
+@click.command("calibrate", cls=Command)
 def command(
-    runs: tuple[str, ...],
-    device: str | None,
-    meter: str | None,
-    reference: str,
-    reference_accuracy: str,
-    power: Path | None,
-    load: tuple[str, ...],
-    timezone: tuple[str, ...],
-    offset: tuple[str, ...],
-    column: str | None,
-    wait: float,
-    place: Place,
-    output: Output,
+    runs: tuple[str, ...] = common.runs,
+    device: str | None = option("NAME", "The device that both read."),
+    meter: str | None = option("NAME", "The meter to test."),
+    reference: str = option(
+        "NAME|FILE", "The certified meter or, with --power, its log.", required=True
+    ),
+    reference_accuracy: str = option("PERCENT", "From the reference's certificate.", default="1%"),
+    power: Path | None = path("FILE", "The tested meter's log."),
+    load: tuple[str, ...] = option(
+        "NAME=START/END",
+        "With --power, the time of one load, in ISO 8601. Default: all that both logs cover.",
+        multiple=True,
+    ),
+    timezone: tuple[str, ...] = option(
+        "[meter=|reference=]Z", "The zone of times that have none.", multiple=True
+    ),
+    offset: tuple[str, ...] = option(
+        "meter|reference=+5h", "Add this to a log's stamps.", multiple=True
+    ),
+    column: str | None = option("NAME", "The column to read, in logs that have several."),
+    wait: float = common.wait,
+    place: Place = common.stored_place,
+    output: Output = common.calibration_output,
 ) -> int:
     """Compare a meter with a certified one, and fit a gain that reports correct it by.
 

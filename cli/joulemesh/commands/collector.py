@@ -9,6 +9,7 @@ import click
 import msgspec
 
 from joulemesh.options import common
+from joulemesh.options.declaring import Command, flag, option
 from joulemesh.systemd import Notifier
 from joulemesh.terminal.output import start_logging
 from joulemesh_collector.service import process
@@ -20,28 +21,21 @@ from joulemesh_proto import variables
 log = logging.getLogger(__name__)
 
 
-@click.command("collector")
-@common.data_dir
-@common.store
-@click.option("--listen", metavar="ADDR", help="HOST:PORT; 127.0.0.1:7450 by default.")
-@click.option("--http", metavar="ADDR", help="Serve HTTP too, such as at 127.0.0.1:7451.")
-@click.option(
-    "--credentials", metavar="DIR", help="Its folder from `joulemesh keys`: TLS and roles."
-)
-@click.option("--insecure", is_flag=True, help="Listen beyond loopback without TLS or roles.")
-@click.option("--system", metavar="FILE", help="The system description, frozen into each new run.")
-@common.config
-@common.log_format
+@click.command("collector", cls=Command)
 def command(
-    data_dir: Path | None,
-    store: str | None,
-    listen: str | None,
-    http: str | None,
-    credentials: str | None,
-    insecure: bool,
-    system: str | None,
-    config: Path | None,
-    log_format: str,
+    data_dir: Path | None = common.data_dir,
+    store: str | None = common.store,
+    listen: str | None = option("ADDR", "HOST:PORT; 127.0.0.1:7450 by default."),
+    http: str | None = option("ADDR", "Serve HTTP too, such as at 127.0.0.1:7451."),
+    credentials: str | None = option(
+        "DIR", "Its folder from `joulemesh keys`: TLS and roles.", type=str
+    ),
+    insecure: bool = flag("Listen beyond loopback without TLS or roles."),
+    system: str | None = option(
+        "FILE", "The system description, frozen into each new run.", type=str
+    ),
+    config: Path | None = common.config,
+    log_format: str = common.log_format,
 ) -> None:
     """Store what agents deliver, and answer for runs and reports, until SIGTERM or Ctrl-C."""
     systemd = Notifier()

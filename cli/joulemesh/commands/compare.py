@@ -4,6 +4,7 @@ import click
 
 from joulemesh.backend import Place
 from joulemesh.options import common, comparing, completion
+from joulemesh.options.declaring import Command, argument, group, option
 from joulemesh.options.selection import filters
 from joulemesh.terminal import progress
 from joulemesh.terminal.output import Output
@@ -28,17 +29,12 @@ def _keys(texts: tuple[str, ...]) -> list[str]:
     return keys
 
 
-_terms = common.group(
-    "terms",
+_terms = group(
     Terms,
     metric=comparing.metric("total_j"),
-    per=click.option(
-        "--per", metavar="UNIT", help="Compare for each unit of work, such as tokens."
-    ),
+    per=option("UNIT", "Compare for each unit of work, such as tokens."),
     fail_above=comparing.percentage(
-        "--fail-above",
-        100,
-        "Exit with 1 if a group is clearly more than this worse than the base; 3 if unclear.",
+        100, "Exit with 1 if a group is clearly more than this worse than the base; 3 if unclear."
     ),
     meters=comparing.meters,
     spread=comparing.spread,
@@ -46,40 +42,23 @@ _terms = common.group(
 )
 
 
-@click.command("compare")
-@click.argument(
-    "groups",
-    nargs=-1,
-    type=common.text,
-    metavar="[LABEL=]RUN[,RUN...]...",
-    shell_complete=completion.runs_or_files,
-)
-@click.option(
-    "--by",
-    multiple=True,
-    type=common.text,
-    metavar="KEY[,KEY]",
-    help="Group the runs by these labels, or by name.",
-)
-@click.option(
-    "--repeats",
-    metavar="N|all",
-    help="The newest N runs of a name, by default one; with --by, of a group, by default all.",
-)
-@_terms
-@filters
-@common.wait
-@common.stored_place
-@common.report_output
+@click.command("compare", cls=Command)
 def command(
-    groups: tuple[str, ...],
-    by: tuple[str, ...],
-    repeats: str | None,
-    terms: Terms,
-    selection: RunSelection,
-    wait: float,
-    place: Place,
-    output: Output,
+    groups: tuple[str, ...] = argument(
+        nargs=-1, metavar="[LABEL=]RUN[,RUN...]...", shell_complete=completion.runs_or_files
+    ),
+    by: tuple[str, ...] = option(
+        "KEY[,KEY]", "Group the runs by these labels, or by name.", multiple=True
+    ),
+    repeats: str | None = option(
+        "N|all",
+        "The newest N runs of a name, by default one; with --by, of a group, by default all.",
+    ),
+    terms: Terms = _terms,
+    selection: RunSelection = filters,
+    wait: float = common.wait,
+    place: Place = common.stored_place,
+    output: Output = common.report_output,
 ) -> int:
     """Put runs, or groups of repeats, side by side.
 

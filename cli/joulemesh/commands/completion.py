@@ -3,11 +3,11 @@
 import click
 from click.shell_completion import get_completion_class
 
+from joulemesh.options.declaring import Command, argument
 
-@click.command("completion")
-@click.argument("shell", type=click.Choice(["bash", "zsh", "fish"]))
-@click.pass_context
-def command(context: click.Context, shell: str) -> None:
+
+@click.command("completion", cls=Command)
+def command(shell: str = argument(click.Choice(["bash", "zsh", "fish"]))) -> None:
     """Print the script that completes commands, options and runs' names in a shell.
 
     \b
@@ -17,6 +17,5 @@ def command(context: click.Context, shell: str) -> None:
     """
     completer = get_completion_class(shell)
     assert completer
-    click.echo(
-        completer(context.find_root().command, {}, "joulemesh", "_JOULEMESH_COMPLETE").source()
-    )
+    root = click.get_current_context().find_root().command
+    click.echo(completer(root, {}, "joulemesh", "_JOULEMESH_COMPLETE").source())

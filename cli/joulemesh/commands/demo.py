@@ -13,6 +13,7 @@ import msgspec
 
 from joulemesh.backend import Backend, Place
 from joulemesh.options import common
+from joulemesh.options.declaring import Command, option, path
 from joulemesh.terminal.output import Output, say
 from joulemesh_agent.config import AgentConfig
 from joulemesh_agent.daemon import running_agent
@@ -70,18 +71,13 @@ class _Stalling(SimulatedConfig, kw_only=True, frozen=True):
         return math.tau * min(1.0, max(0.0, (unix_s - since_s) / (until_s - since_s)))
 
 
-@click.command("demo")
-@click.option(
-    "--seconds",
-    type=click.FloatRange(1, 3600),
-    default=6.0,
-    show_default=True,
-    help="The run's length.",
-)
-@click.option("--data-dir", type=common.FILE, metavar="DIR", help="Keep the run in this folder.")
-@common.label
-@common.report_output
-def command(seconds: float, labels: dict[str, str], data_dir: Path | None, output: Output) -> int:
+@click.command("demo", cls=Command)
+def command(
+    seconds: float = option("N", "The run's length.", type=click.FloatRange(1, 3600), default=6.0),
+    data_dir: Path | None = path("DIR", "Keep the run in this folder."),
+    labels: dict[str, str] = common.label,
+    output: Output = common.report_output,
+) -> int:
     """Measure a simulated cluster, and compare with its true energy.
 
     Four nodes with wrong clocks and a switch are read by real agents, which stream over gRPC to a

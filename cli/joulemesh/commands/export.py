@@ -10,6 +10,7 @@ from joulemesh.backend import Place
 from joulemesh.options import common
 from joulemesh.options import selection as selecting
 from joulemesh.options.common import Stated
+from joulemesh.options.declaring import Command, choice, flag, option, path
 from joulemesh.terminal.output import Output
 from joulemesh_collector.formats import bundle
 from joulemesh_collector.model.export import Export, ExportedRun
@@ -28,44 +29,26 @@ _FILE_PER_RUN = {
 }
 
 
-@click.command("export")
-@selecting.selection
-@click.option(
-    "--format",
-    "kind",
-    required=True,
-    type=click.Choice([_TRAINING, *_FILE_PER_RUN], case_sensitive=False),
-    help="Submission logs, tables of readings, or a file that `analyze` reads anywhere.",
-)
-@click.option("--out", required=True, type=common.FILE, metavar="DIR", help="Where to write.")
-@click.option("--overwrite", is_flag=True, help="Replace an earlier export there.")
-@click.option(
-    "--force", is_flag=True, help="Write MLPerf logs of a partial, incomplete or simulated run."
-)
-@click.option(
-    "--log",
-    multiple=True,
-    type=common.FILE,
-    metavar="FILE",
-    help="The result log of a run that has none; once for each run.",
-)
-@click.option("--log-node", metavar="N", help="Whose clock --log is by: a node, or `collector`.")
-@common.wait
-@common.stated
-@common.stored_place
-@common.output
+@click.command("export", cls=Command)
 def command(
-    selection: runs_pb2.RunSelection,
-    kind: str,
-    out: Path,
-    overwrite: bool,
-    force: bool,
-    log: tuple[Path, ...],
-    log_node: str | None,
-    wait: float,
-    stated: Stated,
-    place: Place,
-    output: Output,
+    selection: runs_pb2.RunSelection = selecting.selection,
+    kind: str = choice(
+        [_TRAINING, *_FILE_PER_RUN],
+        "Submission logs, tables of readings, or a file that `analyze` reads anywhere.",
+        named="--format",
+        required=True,
+    ),
+    out: Path = path("DIR", "Where to write.", required=True),
+    overwrite: bool = flag("Replace an earlier export there."),
+    force: bool = flag("Write MLPerf logs of a partial, incomplete or simulated run."),
+    log: tuple[Path, ...] = path(
+        "FILE", "The result log of a run that has none; once for each run.", multiple=True
+    ),
+    log_node: str | None = option("N", "Whose clock --log is by: a node, or `collector`."),
+    wait: float = common.wait,
+    stated: Stated = common.stated,
+    place: Place = common.stored_place,
+    output: Output = common.output,
 ) -> None:
     """Write stored runs as MLPerf Training logs, CSV, Parquet or bundles.
 

@@ -6,6 +6,7 @@ import click
 
 from joulemesh.backend import Place
 from joulemesh.options import common, file_options
+from joulemesh.options.declaring import Command
 from joulemesh.terminal import listing, progress
 from joulemesh.terminal.output import Output
 from joulemesh_collector.model.marks import check_mark, to_marks
@@ -16,11 +17,12 @@ from joulemesh_collector.render.units import printable
 from joulemesh_proto.v1 import runs_pb2
 
 
-@click.command("import")
-@file_options.files
-@common.stored_place
-@common.output
-def command(files: FileRequest, place: Place, output: Output) -> None:
+@click.command("import", cls=Command)
+def command(
+    files: FileRequest = file_options.files,
+    place: Place = common.stored_place,
+    output: Output = common.output,
+) -> None:
     """Store a benchmark's logs and power files as runs. It reads what `analyze` reads.
 
     Importing the same files with the same options again adds nothing.

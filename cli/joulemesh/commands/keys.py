@@ -5,7 +5,7 @@ from typing import get_args
 
 import click
 
-from joulemesh.options import common
+from joulemesh.options.declaring import FILE, Commands, argument, choice, flag, option
 from joulemesh.terminal.output import say, start_logging
 from joulemesh_collector.render.units import printable
 from joulemesh_collector.service.auth import keyring
@@ -13,74 +13,56 @@ from joulemesh_collector.service.auth.identities import Entry, Role
 from joulemesh_proto import nodeset
 from joulemesh_proto.errors import InputError
 
-_folder = click.argument("folder", type=common.FILE, metavar="DIR")
-_days = click.option(
-    "--days",
-    type=click.IntRange(1, 3650),
-    default=825,
-    show_default=True,
-    help="How long new certificates are valid.",
+_folder = argument(FILE, metavar="DIR")
+_names = argument(metavar="SET")
+_role = choice(get_args(Role), None, required=True)
+_days = option(
+    "N", "How long new certificates are valid.", type=click.IntRange(1, 3650), default=825
 )
-_devices = click.option(
-    "--devices",
-    metavar="SET",
-    help="What an agent may write; {name} is its own name, which is the default.",
-)
-_nodes = click.option(
-    "--nodes", metavar="SET", help="The `node` names that an agent may use; by default, its own."
-)
-_any = click.option("--any-device", is_flag=True, help="Tie an agent to no device and no name.")
+_devices = option("SET", "What an agent may write; {name} is its own name, which is the default.")
+_nodes = option("SET", "The `node` names that an agent may use; by default, its own.")
+_any = flag("Tie an agent to no device and no name.")
 
 
-@click.group("keys")
+@click.group("keys", cls=Commands)
 def command() -> None:
     """Make and rotate a cluster's CA, certificates and tokens. No secret is ever printed."""
     start_logging()
 
 
-@command.command("init")
-@_folder
-@click.option(
-    "--host",
-    "hosts",
-    multiple=True,
-    required=True,
-    metavar="NAME",
-    help="A name or address by which clients reach the collector.",
-)
-@click.option("--agents", metavar="SET", help="Nodes that each get an agent's identity.")
-@click.option("--mutual-tls", is_flag=True, help="Admit only clients that show a certificate.")
-@_days
+@command.command()
 def init(
-    folder: Path, hosts: tuple[str, ...], agents: str | None, mutual_tls: bool, days: int
+    folder: Path = _folder,
+    host: tuple[str, ...] = option(
+        "NAME",
+        "A name or address by which clients reach the collector.",
+        multiple=True,
+        required=True,
+    ),
+    agents: str | None = option("SET", "Nodes that each get an agent's identity."),
+    mutual_tls: bool = flag("Admit only clients that show a certificate."),
+    days: int = _days,
 ) -> None:
     """Make the keys of a new cluster in DIR, with the identities `operator` and `viewer`."""
     entries = [Entry(name="operator", role="operator"), Entry(name="viewer", role="viewer")]
     for name in nodeset.expand(agents) if agents else ():
         entries.append(Entry(name=name, role="agent", devices=name))
-    keyring.create(folder, hosts, entries, days, mutual=mutual_tls)
+    keyring.create(folder, host, entries, days, mutual=mutual_tls)
     say(
         f"give {folder / 'collector'} to the collector, and each folder of {folder / 'clients'} to"
         " its own node or person, as --credentials"
     )
 
 
-@command.command("add")
-@_folder
-@click.argument("names", metavar="SET")
-@click.option("--role", type=click.Choice(get_args(Role)), required=True)
-@_devices
-@_nodes
-@_any
-@_days
+@command.command()
 def add(
-    folder: Path,
-    names: str,
-    role: Role,
-    devices: str | None,
-    nodes: str | None,
-    any_device: bool,
-    days: int,
+    folder: Path = _folder,
+    names: str = _names,
+    role: Role = _role,
+    devices: str | None = _devices,
+    nodes: str | None = _nodes,
+    any_device: bool = _any,
+    days: int = _days,
 ) -> None:
     """Add an identity for each name in SET."""
     entries = []
@@ -92,14 +74,13 @@ def add(
     say(f"their credentials are in {folder / 'clients'}")
 
 
-@command.command("allow")
-@_folder
-@click.argument("names", metavar="SET")
-@_devices
-@_nodes
-@_any
+@command.command()
 def allow(
-    folder: Path, names: str, devices: str | None, nodes: str | None, any_device: bool
+    folder: Path = _folder,
+    names: str = _names,
+    devices: str | None = _devices,
+    nodes: str | None = _nodes,
+    any_device: bool = _any,
 ) -> None:
     """Set anew what the agents in SET may write."""
     ties = {
@@ -109,40 +90,38 @@ def allow(
         ring.allow(ties, nodes)
 
 
-@command.command("revoke")
-@_folder
-@click.argument("names", metavar="SET")
-def revoke(folder: Path, names: str) -> None:
+@command.command()
+def revoke(folder: Path = _folder, names: str = _names) -> None:
     """Remove the identities in SET, and end their open streams."""
     with keyring.opened(folder) as ring:
         ring.revoke(nodeset.expand(names))
 
 
-@command.command("rotate")
-@click.argument("what", type=click.Choice(["tokens", "certificates", "ca"]))
-@_folder
-@click.option("--only", metavar="SET", help="Only these identities, and not the collector.")
-@click.option("--host", "hosts", multiple=True, metavar="NAME", help="The collector's new names.")
-@_days
-def rotate(what: str, folder: Path, only: str | None, hosts: tuple[str, ...], days: int) -> None:
+@command.command()
+def rotate(
+    what: str = argument(click.Choice(["tokens", "certificates", "ca"])),
+    folder: Path = _folder,
+    only: str | None = option("SET", "Only these identities, and not the collector."),
+    host: tuple[str, ...] = option("NAME", "The collector's new names.", multiple=True),
+    days: int = _days,
+) -> None:
     """Make new ones. The old stay valid until `joulemesh keys retire`."""
-    if (only is not None and what == "ca") or (hosts and (only or what != "certificates")):
+    if (only is not None and what == "ca") or (host and (only or what != "certificates")):
         raise InputError("--only is for tokens or certificates, and --host for all certificates")
     names = [] if only is None else nodeset.expand(only)
     with keyring.opened(folder) as ring:
         if what == "tokens":
             ring.rotate_tokens(names)
         elif what == "certificates":
-            ring.rotate_certificates(names, days, hosts)
+            ring.rotate_certificates(names, days, host)
         else:
             ring.rotate_ca()
     then = "rotate certificates" if what == "ca" else "retire"
     say(f"copy the collector's folder, then the clients'; after that, run `joulemesh keys {then}`")
 
 
-@command.command("retire")
-@_folder
-def retire(folder: Path) -> None:
+@command.command()
+def retire(folder: Path = _folder) -> None:
     """Stop accepting the tokens, certificates and CAs that rotation has replaced."""
     with keyring.opened(folder) as ring:
         if not ring.retire():
@@ -150,8 +129,7 @@ def retire(folder: Path) -> None:
 
 
 @command.command("list")
-@_folder
-def list_(folder: Path) -> None:
+def list_(folder: Path = _folder) -> None:
     """Show each identity, its role, and what it may write."""
     with keyring.opened(folder) as ring:
         width = max((len(entry.name) for entry in ring.entries), default=0)

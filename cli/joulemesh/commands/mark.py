@@ -9,12 +9,13 @@ import click
 from joulemesh.marks import journal
 from joulemesh.marks.journal import Journal
 from joulemesh.options import parsing
+from joulemesh.options.declaring import Commands, argument, option
 from joulemesh.terminal.output import say
 from joulemesh_proto.clock import Clock
 from joulemesh_proto.errors import InputError, JoulemeshError
 
 
-class _Marks(click.Group):
+class _Marks(Commands):
     def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
@@ -33,23 +34,24 @@ def command() -> None:
 
 
 @command.command()
-@click.argument("phase")
-def begin(phase: str) -> None:
+def begin(phase: str = argument(str)) -> None:
     """Begin a phase. One called performance becomes the headline."""
     _edge(phase, begins=True)
 
 
 @command.command()
-@click.argument("phase")
-def end(phase: str) -> None:
+def end(phase: str = argument(str)) -> None:
     """End a phase."""
     _edge(phase, begins=False)
 
 
 @command.command()
-@click.argument("amounts", nargs=-1, required=True, metavar="UNIT=N...")
-@click.option("--phase", help="The phase that did it; by default, those under way.")
-def work(amounts: Sequence[str], phase: str | None) -> None:
+def work(
+    amounts: Sequence[str] = argument(str, nargs=-1, required=True, metavar="UNIT=N..."),
+    phase: str | None = option(
+        "TEXT", "The phase that did it; by default, those under way.", type=str
+    ),
+) -> None:
     """Add work, such as tokens=2.5e7."""
     try:
         done = journal.checked_work(parsing.work(amounts))

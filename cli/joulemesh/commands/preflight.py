@@ -9,46 +9,35 @@ from pathlib import Path
 import click
 import msgspec
 
+from joulemesh.backend import Place
 from joulemesh.options import common, parsing
+from joulemesh.options.declaring import Command, option, path
 from joulemesh.terminal.output import Output, start_logging
 from joulemesh_agent.config import load_config
 from joulemesh_collector.model.preflight import Preflight
 from joulemesh_collector.model.system import System, load_system
 from joulemesh_collector.render.preflight import print_preflight
-from joulemesh_proto import collectors, nodeset
-from joulemesh_proto.credentials import Credentials
+from joulemesh_proto import nodeset
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import marks_pb2, runs_pb2
 
 
-@click.command("preflight")
-@click.option(
-    "--nodes", type=common.text, metavar="SET", help="The run's devices; by default, this host."
-)
-@click.option(
-    "--duration", default="20s", show_default=True, metavar="DURATION", help="The run's length."
-)
-@click.option("--system", type=common.FILE, metavar="FILE", help="The system description.")
-@click.option(
-    "--wait",
-    default="4s",
-    show_default=True,
-    metavar="DURATION",
-    help="How long to wait for agents or, with no collector, to read the sources here.",
-)
-@common.config
-@common.collector
-@common.credentials
-@common.output
+@click.command("preflight", cls=Command)
 def command(
-    nodes: str | None,
-    duration: str,
-    system: Path | None,
-    wait: str,
-    config: Path | None,
-    collector: str | None,
-    credentials: Credentials,
-    output: Output,
+    nodes: str | None = option("SET", "The run's devices; by default, this host."),
+    duration: float = option(
+        "DURATION", "The run's length.", default="20s", parse=parsing.positive_s
+    ),
+    system: Path | None = path("FILE", "The system description."),
+    wait: float = option(
+        "DURATION",
+        "How long to wait for agents or, with no collector, to read the sources here.",
+        default="4s",
+        parse=parsing.length_s,
+    ),
+    config: Path | None = common.config,
+    place: Place = common.cluster,
+    output: Output = common.output,
 ) -> int:
     """Check that each device is there, metered whole, aligned, and fast enough for a run.
 
@@ -57,29 +46,18 @@ def command(
     request = runs_pb2.PreflightRequest(
         devices=nodeset.expand(nodes) if nodes else [],
         system_json=(load_system(system) if system else System()).to_json(),
-        duration_s=parsing.length_s(duration, "--duration"),
-        wait_s=parsing.length_s(wait, "--wait"),
+        duration_s=duration,
+        wait_s=wait,
     )
-    if not request.duration_s:
-        raise InputError(f"--duration: {duration!r} must be longer than nothing")
-    if collector:
-        result = _of_cluster(request, config, collector, credentials)
+    if place.collector:
+        if not request.devices:
+            request.devices.append(load_config(config).node)
+        with place.connect() as backend:
+            result = backend.preflight(request)
     else:
         result = _here(request, config)
     output.result(msgspec.json.encode(result), lambda file: print_preflight(result, file))
     return int(result.verdict == "fail")
-
-
-def _of_cluster(
-    request: runs_pb2.PreflightRequest, config: Path | None, address: str, credentials: Credentials
-) -> Preflight:
-    from joulemesh.backend.remote import RemoteBackend
-
-    collectors.split(address)
-    if not request.devices:
-        request.devices.append(load_config(config).node)
-    with closing(RemoteBackend(address, credentials)) as backend:
-        return backend.preflight(request)
 
 
 def _here(request: runs_pb2.PreflightRequest, config: Path | None) -> Preflight:

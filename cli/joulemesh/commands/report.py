@@ -6,27 +6,21 @@ from joulemesh.backend import Place
 from joulemesh.options import common
 from joulemesh.options import selection as selecting
 from joulemesh.options.common import Stated
+from joulemesh.options.declaring import Command
 from joulemesh.options.window import window
 from joulemesh.terminal.output import Output
 from joulemesh_proto.v1 import runs_pb2
 
 
-@click.command("report")
-@selecting.selection
-@window
-@common.rules
-@common.wait
-@common.stated
-@common.stored_place
-@common.report_output
+@click.command("report", cls=Command)
 def command(
-    selection: runs_pb2.RunSelection,
-    window: runs_pb2.GetReportRequest,
-    rules: tuple[str, ...],
-    wait: float,
-    stated: Stated,
-    place: Place,
-    output: Output,
+    selection: runs_pb2.RunSelection = selecting.selection,
+    window: runs_pb2.GetReportRequest = window,
+    rules: tuple[str, ...] = common.rules,
+    wait: float = common.wait,
+    stated: Stated = common.stated,
+    place: Place = common.stored_place,
+    output: Output = common.report_output,
 ) -> int:
     """Report on stored runs, open ones too, or on any window.
 

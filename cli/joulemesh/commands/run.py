@@ -6,23 +6,23 @@ import shlex
 import sys
 from contextlib import suppress
 from dataclasses import replace
+from datetime import tzinfo
 from pathlib import Path
 from typing import Any
 
 import click
 
-from joulemesh.backend import Place
 from joulemesh.marks import journal
-from joulemesh.measuring import benchmark_log, enclosing, gpu_choice, idling, planning
+from joulemesh.measuring import enclosing, gpu_choice, idling, planning
 from joulemesh.measuring.benchmark_log import BenchmarkLog
 from joulemesh.measuring.child import Child, exit_like
 from joulemesh.measuring.measurement import Measurement
 from joulemesh.measuring.on_cluster import OnCluster
+from joulemesh.measuring.planning import Setup
 from joulemesh.options import common, parsing
-from joulemesh.options.common import Stated
+from joulemesh.options.declaring import Command, flag, group, option
 from joulemesh.slurm import job, ranks
 from joulemesh.terminal.output import Output, say, start_logging
-from joulemesh_agent.config import load_config
 from joulemesh_collector.model.mark_findings import add_loss
 from joulemesh_proto import limits
 from joulemesh_proto.clock import Clock
@@ -31,53 +31,25 @@ from joulemesh_proto.v1.marks_pb2 import RunClosed
 from joulemesh_proto.v1.runs_pb2 import GetReportRequest
 
 
-@click.command("run", context_settings={"allow_interspersed_args": False})
-@click.option("--name", type=common.text, help="The run's name; by default, the command's.")
-@common.label
-@common.config
-@click.option(
-    "--gpus", metavar="LIST", help="Its own GPUs; by default those of CUDA, ROCm or Slurm."
-)
-@click.option(
-    "--nodes",
-    type=common.text,
-    metavar="SET",
-    help="With --collector, its devices; by default, the Slurm job's or this host.",
-)
-@click.option(
-    "--idle", metavar="DURATION", help="First measure this long at rest, for the energy above idle."
-)
-@benchmark_log.path_option
-@benchmark_log.node_option("this host")
-@click.option(
-    "--timezone",
-    metavar="Z",
-    help="The zone of the log's times, if they have none; else its node's.",
-)
-@common.rules
-@common.wait
-@common.stated
-@common.place
-@common.report_output
-@click.option("--quiet", is_flag=True, help="Do not show the report.")
-@click.argument("argv", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@click.command("run", cls=Command, context_settings={"allow_interspersed_args": False})
 def command(
-    name: str | None,
-    labels: dict[str, str],
-    config: Path | None,
-    gpus: str | None,
-    nodes: str | None,
-    idle: str | None,
-    log: Path | None,
-    log_node: str | None,
-    timezone: str | None,
-    rules: tuple[str, ...],
-    wait: float,
-    stated: Stated,
-    place: Place,
-    output: Output,
-    quiet: bool,
-    argv: tuple[str, ...],
+    name: str | None = option("TEXT", "The run's name; by default, the command's."),
+    setup: Setup = group(Setup),
+    idle: float | None = option(
+        "DURATION",
+        "First measure this long at rest, for the energy above idle.",
+        parse=parsing.positive_s,
+    ),
+    log: Path | None = common.log,
+    log_node: str | None = option("NODE", "The node that writes the log; by default, this host."),
+    timezone: tzinfo | None = common.timezone(
+        "The zone of the log's times, if they have none; else its node's."
+    ),
+    rules: tuple[str, ...] = common.rules,
+    wait: float = common.wait,
+    output: Output = common.report_output,
+    quiet: bool = flag("Do not show the report."),
+    argv: tuple[str, ...] = common.argv,
 ) -> None:
     """Measure a command, and exit as it did. The report goes to standard error.
 
@@ -85,42 +57,29 @@ def command(
     the cluster's agents do the reading. With `--json -`, the command's standard output goes to
     standard error. Under srun, one rank measures for all on its node.
     """
-    idle_s, output = _idle_s(idle), replace(output, quiet=quiet)
-    settings = load_config(config)
-    planning.check_choices(place, nodes, gpus)
-    node = log_node or settings.node
+    output, host = replace(output, quiet=quiet), setup.settings.node
+    setup.check()
+    if idle and ranks.are_many():
+        raise InputError("--idle needs all ranks at rest; write `joulemesh run --idle ... -- srun`")
     if log is None and (log_node or timezone):
         raise InputError(
             "--log-node and --timezone are about a benchmark's log; name it with --log"
         )
-    if node != settings.node and not place.collector:
+    if log_node and log_node != host and not setup.place.collector:
         raise InputError("--log-node needs --collector: alone, `run` knows only this host's clock")
-    logged = BenchmarkLog.stated(log, node, timezone, here=node == settings.node) if log else None
     peers = ranks.Ranks() if ranks.are_many() else None
     if peers and not peers.leads:
         exit_like(_follow(Child(argv, output=2 if output.takes_stdout else None), peers))
-    agent_of = job.agents(settings.node) if place.collector else {}
-    if logged and not log_node:
-        logged = replace(logged, node=job.agent_here(agent_of, settings.node))
-    if peers and len(agent_of) > 1:
-        stated = stated if job.speaks_for_all() else replace(stated, work={})
+    work, writer, here = setup.stated.work, setup.agent_here, True
+    if peers and len(setup.agent_of) > 1:
+        work = work if job.speaks_for_all() else {}
         # Any node may be the one that reports, but the first rank writes the log.
-        if logged and not log_node:
-            first = next(iter(agent_of.values()))
-            logged = replace(logged, node=first, here=job.speaks_for_all())
-    measurement = planning.plan(
-        name or _name_of(argv[0]),
-        settings,
-        config,
-        place,
-        stated.system,
-        agent_of=agent_of,
-        nodes=nodes,
-        gpus=gpus,
-        labels=labels,
-        run_id=job.run_id(peers.suffix if peers else None),
-        shared=bool(peers),
-    )
+        writer, here = next(iter(setup.agent_of.values())), job.speaks_for_all()
+    if log_node:
+        writer, here = log_node, log_node == host
+    logged = BenchmarkLog(log, writer, timezone, here) if log else None
+    run_id = job.run_id(peers.suffix if peers else None)
+    measurement = setup.plan(name or _name_of(argv[0]), run_id, shared=bool(peers))
     # A source's trouble is in the report; it need not interrupt the command's own output.
     start_logging(logging.ERROR)
     child = Child(argv, output=2 if output.takes_stdout else None)
@@ -128,7 +87,7 @@ def command(
     os.environ["OPENBLAS_NUM_THREADS"] = "1"
     asked = GetReportRequest(wait_s=wait, rules=rules, timeline=output.timeline)
     exit_like(
-        child.check() or _measure(child, peers, measurement, idle_s, logged, asked, stated, output)
+        child.check() or _measure(child, peers, measurement, idle, logged, asked, work, output)
     )
 
 
@@ -145,16 +104,6 @@ def _follow(child: Child, peers: ranks.Ranks) -> int:
     return status
 
 
-def _idle_s(idle: str | None) -> float:
-    if idle is None:
-        return 0.0
-    if not (idle_s := parsing.length_s(idle, "--idle")):
-        raise InputError(f"--idle: {idle!r} must be longer than nothing")
-    if ranks.are_many():
-        raise InputError("--idle needs all ranks at rest; write `joulemesh run --idle ... -- srun`")
-    return idle_s
-
-
 def _name_of(program: str) -> str:
     name = os.fsencode(Path(program).name).decode(errors="replace")
     return name[: limits.NAME_LENGTH] or "command"
@@ -164,10 +113,10 @@ def _measure(
     child: Child,
     peers: ranks.Ranks | None,
     measurement: Measurement,
-    idle_s: float,
+    idle_s: float | None,
     log: BenchmarkLog | None,
     asked: GetReportRequest,
-    stated: Stated,
+    work: dict[str, float],
     output: Output,
 ) -> int:
     """No fault of ours keeps the command from running, or changes its status without --strict."""
@@ -194,7 +143,7 @@ def _measure(
             ending = enclosure.close() or ending
         finally:
             closed = RunClosed(interrupted_by=child.interrupted_by, **ending)
-            last = measurement.stop(stated.work, closed, ended_ns)
+            last = measurement.stop(work, closed, ended_ns)
         if not last:
             return status
         stopped = True
@@ -202,7 +151,7 @@ def _measure(
         report = measurement.report(log, asked)
         for run in report.runs if measurement.lost else ():
             add_loss(run, measurement.lost)
-        if stated.work and len(report.runs) > 1:
+        if work and len(report.runs) > 1:
             say("warning: the log holds several runs, so --work counts only for the whole command")
         failed = output.report(report, sys.stderr)
     except KeyboardInterrupt:

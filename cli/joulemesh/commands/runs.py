@@ -2,18 +2,19 @@
 
 import sys
 import time
+from datetime import tzinfo
 from pathlib import Path
 from typing import TextIO
 
 import click
 
 from joulemesh.backend import Place
-from joulemesh.measuring import benchmark_log
 from joulemesh.measuring.benchmark_log import BenchmarkLog
 from joulemesh.measuring.gpu_choice import parse_gpus
 from joulemesh.options import common, parsing
 from joulemesh.options import selection as selecting
 from joulemesh.options.common import Stated
+from joulemesh.options.declaring import Commands, argument, option
 from joulemesh.terminal import listing
 from joulemesh.terminal.output import Output, say
 from joulemesh_collector.render.runs import runs_json
@@ -22,35 +23,28 @@ from joulemesh_proto import nodeset
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import marks_pb2, runs_pb2
 
-_nodes = click.option(
-    "--nodes",
-    required=True,
-    type=common.text,
-    metavar="SET",
-    help="Its devices: n1,n2 or n[01-64].",
-)
-_gpus = click.option("--gpus", default="", metavar="LIST", help="Its own GPUs: indices or UUIDs.")
-_exit_status = click.option(
-    "--exit-status",
+_nodes = option("SET", "Its devices: n1,n2 or n[01-64].", required=True)
+_gpus = option("LIST", "Its own GPUs: indices or UUIDs.")
+_exit_status = option(
+    "N",
+    "Its job's, or minus the signal. Unless it is 0, --work was not done and is left out.",
     type=click.IntRange(-255, 255),
-    metavar="N",
-    help="Its job's, or minus the signal. Unless it is 0, --work was not done and is left out.",
 )
 
 
-@click.group("runs")
+@click.group("runs", cls=Commands)
 def command() -> None:
     """Start, stop, add, edit and list runs. RUN is an id, or a name for the newest of that name."""
 
 
 def _opening(
-    name: str, nodes: str, gpus: str, labels: dict[str, str], stated: Stated
+    name: str, nodes: str, gpus: str | None, labels: dict[str, str], stated: Stated
 ) -> marks_pb2.RunOpened:
     return marks_pb2.RunOpened(
         name=name,
         labels=labels,
         devices=nodeset.expand(nodes),
-        gpus=parse_gpus(gpus),
+        gpus=parse_gpus(gpus or ""),
         system_json=stated.system.to_json(),
     )
 
@@ -67,21 +61,14 @@ def _done(verb: str, output: Output, *runs: runs_pb2.RunInfo) -> None:
 
 
 @command.command()
-@click.argument("name", type=common.text)
-@_nodes
-@_gpus
-@common.label
-@common.stated
-@common.stored_place
-@common.output
 def start(
-    name: str,
-    nodes: str,
-    gpus: str,
-    labels: dict[str, str],
-    stated: Stated,
-    place: Place,
-    output: Output,
+    name: str = argument(),
+    nodes: str = _nodes,
+    gpus: str | None = _gpus,
+    labels: dict[str, str] = common.label,
+    stated: Stated = common.stated,
+    place: Place = common.stored_place,
+    output: Output = common.output,
 ) -> None:
     """Start a run now, and print its id."""
     request = runs_pb2.StartRunRequest(
@@ -98,21 +85,13 @@ def start(
 
 
 @command.command()
-@common.run
-@click.option(
-    "--end", metavar="T", help="When its job ended, in ISO 8601 by the collector's clock."
-)
-@_exit_status
-@common.work
-@common.stored_place
-@common.output
 def stop(
-    run: str,
-    end: str | None,
-    exit_status: int | None,
-    work: tuple[str, ...],
-    place: Place,
-    output: Output,
+    run: str = common.run,
+    end: str | None = option("T", "When its job ended, in ISO 8601 by the collector's clock."),
+    exit_status: int | None = _exit_status,
+    work: tuple[str, ...] = common.work,
+    place: Place = common.stored_place,
+    output: Output = common.output,
 ) -> None:
     """Stop a run now. One whose `joulemesh run` has died ends at its last sign of life."""
     request = runs_pb2.StopRunRequest(
@@ -126,39 +105,26 @@ def stop(
 
 
 @command.command()
-@click.argument("name", type=common.text)
-@_nodes
-@click.option(
-    "--start", metavar="T", help="In ISO 8601, by the collector's clock, or with --log its node's."
-)
-@click.option("--end", metavar="T", help="Likewise.")
-@benchmark_log.path_option
-@benchmark_log.node_option("the only one of --nodes")
-@click.option(
-    "--timezone",
-    metavar="Z",
-    help="The zone of times that have none; else local, or the log node's.",
-)
-@_exit_status
-@_gpus
-@common.label
-@common.stated
-@common.stored_place
-@common.output
 def add(
-    name: str,
-    nodes: str,
-    start: str | None,
-    end: str | None,
-    log: Path | None,
-    log_node: str | None,
-    timezone: str | None,
-    exit_status: int | None,
-    gpus: str,
-    labels: dict[str, str],
-    stated: Stated,
-    place: Place,
-    output: Output,
+    name: str = argument(),
+    nodes: str = _nodes,
+    start: str | None = option(
+        "T", "In ISO 8601, by the collector's clock, or with --log its node's."
+    ),
+    end: str | None = option("T", "Likewise."),
+    log: Path | None = common.log,
+    log_node: str | None = option(
+        "NODE", "The node that writes the log; by default, the only one of --nodes."
+    ),
+    timezone: tzinfo | None = common.timezone(
+        "The zone of times that have none; else local, or the log node's."
+    ),
+    exit_status: int | None = _exit_status,
+    gpus: str | None = _gpus,
+    labels: dict[str, str] = common.label,
+    stated: Stated = common.stated,
+    place: Place = common.stored_place,
+    output: Output = common.output,
 ) -> None:
     """Record a run after the fact, and print its id. A log with several runs adds each."""
     opened = _opening(name, nodes, gpus, labels, stated)
@@ -170,14 +136,14 @@ def add(
                 f"the log's times are on one node's clock; name which of {nodes} wrote it with"
                 " --log-node"
             )
-        logged = BenchmarkLog.stated(log, log_node or opened.devices[0], timezone)
+        logged = BenchmarkLog(log, log_node or opened.devices[0], timezone)
         with place.open(existing=True) as backend:
             _done("added", output, *logged.add(backend, opened, stated.work, start, end))
         return
     if start is None or end is None or log_node:
         raise InputError("give the run either --start and --end, or --log and perhaps --log-node")
-    zone = parsing.zone(timezone) if timezone else None
-    start_ns, end_ns = parsing.unix_ns(start, "--start", zone), parsing.unix_ns(end, "--end", zone)
+    start_ns = parsing.unix_ns(start, "--start", timezone)
+    end_ns = parsing.unix_ns(end, "--end", timezone)
     request = runs_pb2.AddRunRequest(
         run=common.with_factors_of(opened, start_ns, end_ns),
         start_ns=start_ns,
@@ -190,12 +156,13 @@ def add(
 
 
 @command.command()
-@common.run
-@click.argument("phase", type=common.text)
-@click.argument("edge", type=click.Choice(["begin", "end"]))
-@common.stored_place
-@common.output
-def phase(run: str, phase: str, edge: str, place: Place, output: Output) -> None:
+def phase(
+    run: str = common.run,
+    phase: str = argument(),
+    edge: str = argument(click.Choice(["begin", "end"])),
+    place: Place = common.stored_place,
+    output: Output = common.output,
+) -> None:
     """Begin or end a phase of an open run now. The one called `performance` is the headline."""
     event = marks_pb2.PhaseEdge(name=phase, begins=edge == "begin")
     with place.open(existing=True) as backend:
@@ -204,20 +171,22 @@ def phase(run: str, phase: str, edge: str, place: Place, output: Output) -> None
 
 
 @command.command()
-@selecting.change
-@common.stored_place
-@common.output
-def edit(request: runs_pb2.EditRunRequest, place: Place, output: Output) -> None:
+def edit(
+    request: runs_pb2.EditRunRequest = selecting.change,
+    place: Place = common.stored_place,
+    output: Output = common.output,
+) -> None:
     """Change a run's name or labels. Its reports show that at once, and its energy stays."""
     with place.open(existing=True) as backend:
         _done("edited", output, backend.edit(request))
 
 
 @command.command()
-@selecting.selection
-@common.stored_place
-@common.output
-def delete(selection: runs_pb2.RunSelection, place: Place, output: Output) -> None:
+def delete(
+    selection: runs_pb2.RunSelection = selecting.selection,
+    place: Place = common.stored_place,
+    output: Output = common.output,
+) -> None:
     """Delete closed runs for good, and let retention remove the readings that they kept.
 
     RUN may be a quoted pattern of names. Open runs that a pattern or a filter takes are left.
@@ -241,10 +210,11 @@ def delete(selection: runs_pb2.RunSelection, place: Place, output: Output) -> No
 
 
 @command.command("list")
-@selecting.listing
-@common.stored_place
-@common.output
-def list_runs(request: runs_pb2.ListRunsRequest, place: Place, output: Output) -> None:
+def list_runs(
+    request: runs_pb2.ListRunsRequest = selecting.listing,
+    place: Place = common.stored_place,
+    output: Output = common.output,
+) -> None:
     """List the runs. Here a name, like a quoted pattern, stands for all runs that have it."""
     unlimited = click.get_current_context().params["limit"] is None
     if paged := unlimited and sys.stdout.isatty() and not output.json:

@@ -7,6 +7,7 @@ import click
 import msgspec
 
 from joulemesh.options import common
+from joulemesh.options.declaring import Command
 from joulemesh.terminal.output import Output
 from joulemesh_agent.config import load_config, origin
 from joulemesh_agent.probe import Probe, probe
@@ -17,10 +18,8 @@ from joulemesh_collector.render.sensors import print_sensors
 from joulemesh_proto.channels import UNITS, Channel
 
 
-@click.command("sensors")
-@common.config
-@common.output
-def command(config: Path | None, output: Output) -> None:
+@click.command("sensors", cls=Command)
+def command(config: Path | None = common.config, output: Output = common.output) -> None:
     """Show what can be read here, with one reading each, and why each other source cannot."""
     settings = load_config(config)
     found = _gather(probe(settings.build_sources(origin(config))))

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import click
 
+from joulemesh.options.declaring import Commands, option, path
 from joulemesh.slurm import allocation, config, follower, record
 from joulemesh.slurm.notes import Followed, Notes
 from joulemesh.terminal.output import say
@@ -22,33 +23,27 @@ _LATE_PROLOG_S = 20.0
 
 def _hook(mark: Callable[[Outbox, int, bool], None]) -> click.Command:
     @command.command(mark.__name__, help=mark.__doc__)
-    @click.option(
-        "--outbox",
-        metavar="DIR",
-        default="/var/spool/joulemesh/outbox",
-        show_default=True,
-        envvar="JOULEMESH_OUTBOX",
-        show_envvar=True,
-        help="The outbox_dir of this machine's agent.",
-    )
-    @click.option(
-        "--uptime",
-        type=click.FloatRange(0, 4e9),
-        metavar="SECONDS",
-        help="From /proc/uptime, when Slurm called a script that does not wait for this.",
-    )
-    @click.option(
-        "--every",
-        type=click.FloatRange(0.1, 3600),
-        metavar="SECONDS",
-        default=10.0,
-        show_default=True,
-        envvar="JOULEMESH_SLURM_EVERY_S",
-        show_envvar=True,
-        help="How often the follower asks Slurm about its jobs.",
-    )
-    def hook(outbox: str, uptime: float | None, every: float) -> None:
-        at_ns, box = Clock().now_ns(), Outbox(Path(outbox).absolute())
+    def hook(
+        outbox: Path = path(
+            "DIR",
+            "The outbox_dir of this machine's agent.",
+            default="/var/spool/joulemesh/outbox",
+            envvar="JOULEMESH_OUTBOX",
+        ),
+        uptime: float | None = option(
+            "SECONDS",
+            "From /proc/uptime, when Slurm called a script that does not wait for this.",
+            type=click.FloatRange(0, 4e9),
+        ),
+        every: float = option(
+            "SECONDS",
+            "How often the follower asks Slurm about its jobs.",
+            type=click.FloatRange(0.1, 3600),
+            default=10.0,
+            envvar="JOULEMESH_SLURM_EVERY_S",
+        ),
+    ) -> None:
+        at_ns, box = Clock().now_ns(), Outbox(outbox.absolute())
         try:
             at_ns = at_ns if uptime is None else round(uptime * 1e9)
             mark(box, at_ns, uptime is not None)
@@ -62,7 +57,7 @@ def _hook(mark: Callable[[Outbox, int, bool], None]) -> click.Command:
     return hook
 
 
-@click.group("slurm")
+@click.group("slurm", cls=Commands)
 def command() -> None:
     """Mark a job as a run, from PrologSlurmctld and EpilogSlurmctld. No fault fails these.
 
@@ -161,8 +156,8 @@ def _follow_detached(outbox: Outbox, every_s: float) -> None:
 
 
 def _log(message: str) -> None:
-    if path := os.environ.get("LOG"):
-        with suppress(OSError), open(path, "a", errors="replace") as file:
+    if named := os.environ.get("LOG"):
+        with suppress(OSError), open(named, "a", errors="replace") as file:
             now = datetime.now().astimezone().isoformat(timespec="seconds")
             print(now, "joulemesh:", message, file=file)
     else:

@@ -11,6 +11,7 @@ import msgspec
 from joulemesh.backend import Place
 from joulemesh.options import common
 from joulemesh.options import selection as selecting
+from joulemesh.options.declaring import FILE, Commands, argument, flag, option
 from joulemesh.terminal.output import Output, say
 from joulemesh_collector.store import backups, open_store, ownership
 from joulemesh_collector.store.interface import Stretch
@@ -20,16 +21,17 @@ from joulemesh_proto.v1 import runs_pb2
 _LIMIT = click.FloatRange(0, 1e6, min_open=True)
 
 
-@click.group("store")
+@click.group("store", cls=Commands)
 def command() -> None:
     """Back up, restore, describe, prune or move the store in a data folder on this machine."""
 
 
 @command.command()
-@click.argument("file", type=common.FILE)
-@click.option("--force", is_flag=True, help="Replace FILE if it is an earlier backup.")
-@common.data_dir
-def backup(file: Path, force: bool, data_dir: Path | None) -> None:
+def backup(
+    file: Path = argument(FILE),
+    force: bool = flag("Replace FILE if it is an earlier backup."),
+    data_dir: Path | None = common.data_dir,
+) -> None:
     """Copy the store to FILE. A collector may go on ingesting meanwhile."""
     folder = Place(data_dir=data_dir).folder
     backups.back_up(folder, file, force=force)
@@ -37,10 +39,11 @@ def backup(file: Path, force: bool, data_dir: Path | None) -> None:
 
 
 @command.command()
-@click.argument("file", type=common.FILE)
-@click.option("--force", is_flag=True, help="Replace the store that is there, and keep it aside.")
-@common.data_dir
-def restore(file: Path, force: bool, data_dir: Path | None) -> None:
+def restore(
+    file: Path = argument(FILE),
+    force: bool = flag("Replace the store that is there, and keep it aside."),
+    data_dir: Path | None = common.data_dir,
+) -> None:
     """Make the backup FILE the store. Agents then deliver the rest from their spools."""
     folder = Place(data_dir=data_dir).folder
     aside = backups.restore(folder, file, force=force)
@@ -48,15 +51,12 @@ def restore(file: Path, force: bool, data_dir: Path | None) -> None:
 
 
 @command.command()
-@common.stored_place
-@common.output
-def info(place: Place, output: Output) -> None:
+def info(place: Place = common.stored_place, output: Output = common.output) -> None:
     """Show the store's format, size, span of time, counts, growth and days left."""
-    from joulemesh.backend.remote import RemoteBackend
     from joulemesh_collector.pipeline.storage.overview import overview
 
     if place.collector:
-        with closing(RemoteBackend(place.collector, place.credentials)) as backend:
+        with place.connect() as backend:
             facts = backend.store_info()
     else:
         facts = overview(place.location)
@@ -64,10 +64,11 @@ def info(place: Place, output: Output) -> None:
 
 
 @command.command()
-@click.argument("url")
-@common.data_dir
-@common.output
-def move(url: str, data_dir: Path | None, output: Output) -> None:
+def move(
+    url: str = argument(str),
+    data_dir: Path | None = common.data_dir,
+    output: Output = common.output,
+) -> None:
     """Copy the store into a new ClickHouse database at URL, and check the copy. The folder stays."""
     from joulemesh_collector.store.clickhouse import move
     from joulemesh_collector.store.location import servers_at
@@ -78,22 +79,16 @@ def move(url: str, data_dir: Path | None, output: Output) -> None:
 
 
 @command.command()
-@click.option("--retain-days", type=_LIMIT, metavar="N", help="Thin readings older than this.")
-@click.option("--retain-gb", type=_LIMIT, metavar="N", help="Thin the oldest beyond this size.")
-@click.option(
-    "--retain-open-days",
-    type=click.FloatRange(0, 1e4, min_open=True),
-    metavar="N",
-    help="Spare this much of each open run that is kept.  [default: 30]",
-)
-@common.data_dir
-@common.output
 def prune(
-    retain_days: float | None,
-    retain_gb: float | None,
-    retain_open_days: float | None,
-    data_dir: Path | None,
-    output: Output,
+    retain_days: float | None = option("N", "Thin readings older than this.", type=_LIMIT),
+    retain_gb: float | None = option("N", "Thin the oldest beyond this size.", type=_LIMIT),
+    retain_open_days: float | None = option(
+        "N",
+        "Spare this much of each open run that is kept.  [default: 30]",
+        type=click.FloatRange(0, 1e4, min_open=True),
+    ),
+    data_dir: Path | None = common.data_dir,
+    output: Output = common.output,
 ) -> None:
     """Compact a store that no collector serves, renew its rollups, and thin old readings."""
     from joulemesh_collector.pipeline.clocks.timebase import Line
@@ -124,9 +119,9 @@ def prune(
 
 
 @command.command()
-@selecting.selection
-@common.stored_place
-def release(selection: runs_pb2.RunSelection, place: Place) -> None:
+def release(
+    selection: runs_pb2.RunSelection = selecting.selection, place: Place = common.stored_place
+) -> None:
     """Let retention thin the readings of these runs, by giving them the label keep=no.
 
     Their results and bills stay. Runs that have the label `keep` are left as they are.

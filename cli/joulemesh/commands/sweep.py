@@ -3,7 +3,6 @@
 import copy
 import shlex
 from dataclasses import astuple
-from typing import Any
 
 import click
 
@@ -11,6 +10,7 @@ from joulemesh.backend import Place
 from joulemesh.commands import run
 from joulemesh.measuring.child import exit_like
 from joulemesh.options import common, comparing, parsing
+from joulemesh.options.declaring import Command, flag, group, option
 from joulemesh.slurm import ranks
 from joulemesh.sweeping import grid
 from joulemesh.sweeping.checkpoint import Checkpoint
@@ -21,8 +21,7 @@ from joulemesh_collector.analysis.compare.metric import metric_of
 from joulemesh_collector.model.comparison import SWEEP_LABEL, Terms
 from joulemesh_proto.errors import InputError
 
-_terms = common.group(
-    "terms",
+_terms = group(
     Terms,
     metric=comparing.metric("the work for each joule, or else total_j"),
     meters=comparing.meters,
@@ -31,63 +30,36 @@ _terms = common.group(
 )
 
 
-@click.command("sweep", context_settings={"allow_interspersed_args": False})
-@click.option(
-    "--param",
-    "params",
-    multiple=True,
-    type=common.text,
-    metavar="NAME=A,B",
-    help="A setting and its values; \\, is a comma within one. Every combination is a point.",
-)
-@click.option(
-    "--repeats",
-    type=click.IntRange(1, 100),
-    default=3,
-    show_default=True,
-    metavar="N",
-    help="Runs of each point. The points take turns.",
-)
-@click.option("--setup", metavar="CMD", help="A shell command before each run, not measured.")
-@click.option("--cleanup", metavar="CMD", help="A shell command at the end, also after Ctrl-C.")
-@click.option(
-    "--warmup",
-    type=click.IntRange(0, 100),
-    default=0,
-    metavar="N",
-    help="Unmeasured runs of each point, before its first.",
-)
-@click.option(
-    "--cooldown",
-    default="0",
-    metavar="DURATION",
-    callback=lambda _context, _option, text: parsing.length_s(text, "--cooldown"),
-    help="A rest before each run.",
-)
-@_terms
-@comparing.percentage(
-    "--max-slowdown", 100, "Also name the best that is this close to the fastest.", "10%"
-)
-@click.option("--restart", is_flag=True, help="Begin anew, where the sweep would resume.")
-@click.option("--show-output", is_flag=True, help="Show the command's output, on standard error.")
-@common.place
-@common.report_output
-@click.argument("argv", nargs=-1, required=True, type=click.UNPROCESSED, metavar="-- COMMAND...")
+@click.command("sweep", cls=Command, context_settings={"allow_interspersed_args": False})
 def command(
-    params: tuple[str, ...],
-    repeats: int,
-    setup: str | None,
-    cleanup: str | None,
-    warmup: int,
-    cooldown: float,
-    terms: Terms,
-    max_slowdown: float,
-    restart: bool,
-    show_output: bool,
-    place: Place,
-    output: Output,
-    argv: tuple[str, ...],
-    **of_run: Any,
+    param: tuple[str, ...] = option(
+        "NAME=A,B",
+        "A setting and its values; \\, is a comma within one. Every combination is a point.",
+        multiple=True,
+    ),
+    repeats: int = option(
+        "N", "Runs of each point. The points take turns.", type=click.IntRange(1, 100), default=3
+    ),
+    setup: str | None = option("CMD", "A shell command before each run, not measured.", type=str),
+    cleanup: str | None = option("CMD", "A shell command at the end, also after Ctrl-C.", type=str),
+    warmup: int = option(
+        "N",
+        "Unmeasured runs of each point, before its first.",
+        type=click.IntRange(0, 100),
+        default=0,
+    ),
+    cooldown: float = option(
+        "DURATION", "A rest before each run.", default="0", parse=parsing.length_s
+    ),
+    terms: Terms = _terms,
+    max_slowdown: float = comparing.percentage(
+        100, "Also name the best that is this close to the fastest.", "10%"
+    ),
+    restart: bool = flag("Begin anew, where the sweep would resume."),
+    show_output: bool = flag("Show the command's output, on standard error."),
+    place: Place = common.place,
+    output: Output = common.report_output,
+    argv: tuple[str, ...] = common.argv,
 ) -> int:
     """Find the most efficient setting: measure a command at every combination of some.
 
@@ -95,16 +67,17 @@ def command(
     is stored with its params as labels. The same command resumes an interrupted sweep.
     The points of a benchmark's own sweep, such as GuideLLM's, come from its --log.
     """
-    if not params and of_run["log"] is None:
+    of_run = click.get_current_context().params
+    if not param and of_run["log"] is None:
         raise InputError("give --param NAME=A,B, or the --log of a benchmark that sweeps by itself")
     options = [
-        f"{option.opts[0]}={value}"
-        for option in _OF_RUN
-        for value in (of_run[option.name or ""] if option.multiple else [of_run[option.name or ""]])
+        f"{each.opts[0]}={value}"
+        for each in _OF_RUN
+        for value in (of_run[each.name or ""] if each.multiple else [of_run[each.name or ""]])
         if value is not None
     ]
     options += shlex.split(place.option())
-    plan = Plan(grid.points(params), argv, options, setup, cleanup, repeats, warmup, cooldown)
+    plan = Plan(grid.points(param), argv, options, setup, cleanup, repeats, warmup, cooldown)
     _check(plan, terms, [cleanup, place.option(), *astuple(output)])
     checkpoint = Checkpoint(place.folder, plan, restart=restart)
     runner = Runner(plan, checkpoint, terms, show=show_output)
@@ -150,14 +123,14 @@ def _check(plan: Plan, terms: Terms, once: list[object]) -> None:
         say(f"warning: {{{name}}} is used nowhere, so its values change nothing")
 
 
-def _as_text(option: click.Parameter) -> click.Parameter:
+def _as_text(of_run: click.Parameter) -> click.Parameter:
     """`run` checks its value, once that is filled in."""
-    plain = copy.copy(option)
+    plain = copy.copy(of_run)
     plain.type, plain.callback = click.UNPROCESSED, None
-    plain.metavar = option.metavar or "TEXT"
+    plain.metavar = of_run.metavar or "TEXT"
     return plain
 
 
-_OWN = {"quiet", *(option.name for option in command.params)}
-_OF_RUN = [_as_text(option) for option in run.command.params if option.name not in _OWN]
+_OWN = {"quiet", *(each.name for each in command.params)}
+_OF_RUN = [_as_text(each) for each in run.command.params if each.name not in _OWN]
 command.params += _OF_RUN

@@ -4,21 +4,22 @@ import shutil
 import sys
 import threading
 import time
-from contextlib import closing, suppress
+from contextlib import suppress
 from typing import TextIO
 
 import click
 import msgspec
 from rich.console import Console, Group, RenderableType
 
+from joulemesh.backend import Place
 from joulemesh.backend.remote import RemoteBackend
 from joulemesh.options import common, parsing
+from joulemesh.options.declaring import Command, flag, option
 from joulemesh.terminal.keyboard import keyboard
 from joulemesh.terminal.output import Output
 from joulemesh_collector.model.live import Live
 from joulemesh_collector.render.live import sections
 from joulemesh_collector.render.terminal import show, text
-from joulemesh_proto.credentials import Credentials
 from joulemesh_proto.errors import InputError, JoulemeshError
 
 _FRESH_S = 10.0
@@ -27,28 +28,23 @@ _ASK_AGAIN_S = 0.5
 _REDRAW_S = 0.25
 
 
-@click.command("top")
-@click.option("--once", is_flag=True, help="Print it once, as with --json or into a pipe.")
-@click.option(
-    "--interval", default="2s", show_default=True, metavar="DURATION", help="Between updates."
-)
-@common.collector
-@common.credentials
-@common.output
+@click.command("top", cls=Command)
 def command(
-    once: bool, interval: str, collector: str | None, credentials: Credentials, output: Output
+    once: bool = flag("Print it once, as with --json or into a pipe."),
+    interval: float = option("DURATION", "Between updates.", default="2s", parse=parsing.length_s),
+    place: Place = common.cluster,
+    output: Output = common.output,
 ) -> None:
     """Watch a cluster's power, its open runs and its agents. Press q to leave."""
-    interval_s = max(_ASK_AGAIN_S, parsing.length_s(interval, "--interval"))
-    if not collector:
+    if not place.collector:
         raise InputError("name the cluster's collector with --collector or JOULEMESH_COLLECTOR")
-    with closing(RemoteBackend(collector, credentials)) as backend:
+    with place.connect() as backend:
         if once or output.json or not sys.stdout.isatty():
             live = _fresh(backend)
             output.result(msgspec.json.encode(live), lambda file: _print(live, file))
         else:
             with suppress(KeyboardInterrupt):
-                _watch(_Follower(backend, interval_s), collector)
+                _watch(_Follower(backend, max(_ASK_AGAIN_S, interval)), place.collector)
 
 
 def _fresh(backend: RemoteBackend) -> Live:

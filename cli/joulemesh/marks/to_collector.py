@@ -2,21 +2,16 @@
 
 import os
 from collections.abc import Sequence
-from contextlib import closing
 from dataclasses import astuple
-from typing import TYPE_CHECKING
 
-from joulemesh.api.arguments import place_of
 from joulemesh.backend import CREDENTIAL_OPTIONS, Place
 from joulemesh.marks.journal import State
 from joulemesh.marks.progress import Figures
+from joulemesh.options import common, declaring
 from joulemesh_proto.clock import Clock
 from joulemesh_proto.errors import InputError, JoulemeshError
 from joulemesh_proto.v1.marks_pb2 import Mark
 from joulemesh_proto.v1.runs_pb2 import AddMarksRequest
-
-if TYPE_CHECKING:
-    from joulemesh.backend.remote import RemoteBackend
 
 
 class ToCollector:
@@ -29,7 +24,8 @@ class ToCollector:
 
     @staticmethod
     def of(state: State) -> "ToCollector":
-        return ToCollector(place_of(state["place"]), state["id"])
+        [place] = declaring.read(state["place"], place=common.place)
+        return ToCollector(place, state["id"])
 
     def state(self) -> State:
         named = zip(CREDENTIAL_OPTIONS, astuple(self.place.credentials), strict=True)
@@ -39,7 +35,7 @@ class ToCollector:
     def is_open(self) -> bool:
         """With its collector away, the run is taken to be open, and the marks wait."""
         try:
-            with self.connect() as backend:
+            with self.place.connect() as backend:
                 return backend.add_marks(AddMarksRequest(run_id=self.run_id, read=True)).open
         except JoulemeshError as error:
             return not isinstance(error, InputError)
@@ -48,7 +44,7 @@ class ToCollector:
         if not self.run_id:
             raise JoulemeshError("the collector does not have the run")
         request = AddMarksRequest(run_id=self.run_id, marks=marks, read=read)
-        with self.connect() as backend:
+        with self.place.connect() as backend:
             self._align(*backend.line_offset())
             latest = dict(self._latest)
             for mark in request.marks:
@@ -72,7 +68,7 @@ class ToCollector:
         """As the live view has it. That is some seconds old, so the work until now does not fit it."""
         if not asked:
             return None
-        with self.connect() as backend:
+        with self.place.connect() as backend:
             live, now_ns = backend.live(), Clock().now_ns()
         if live.cluster is None or live.age_s is None:
             return None
@@ -87,11 +83,6 @@ class ToCollector:
                     simulated=run.simulated,
                 )
         return None
-
-    def connect(self) -> "closing[RemoteBackend]":
-        from joulemesh.backend.remote import RemoteBackend
-
-        return closing(RemoteBackend(self.place.collector or "", self.place.credentials))
 
     def _align(self, epoch: int, offset_ns: int, bound_ns: int) -> None:
         """An offset stays while it fits the new exchange, so that jitter stretches no phase."""

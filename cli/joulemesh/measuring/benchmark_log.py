@@ -5,8 +5,6 @@ from dataclasses import dataclass
 from datetime import tzinfo
 from pathlib import Path
 
-import click
-
 from joulemesh.backend import Backend
 from joulemesh.options import common, parsing
 from joulemesh_collector.model import marks
@@ -16,22 +14,6 @@ from joulemesh_proto import limits
 from joulemesh_proto.errors import InputError, JoulemeshError
 from joulemesh_proto.v1 import marks_pb2, runs_pb2
 
-path_option = click.option(
-    "--log",
-    type=common.FILE,
-    metavar="PATH",
-    help="The benchmark's log or result folder, which gives the phases and the work.",
-)
-
-
-def node_option(default: str) -> common.Decorator:
-    return click.option(
-        "--log-node",
-        type=common.text,
-        metavar="NODE",
-        help=f"The node that writes the log; by default, {default}.",
-    )
-
 
 @dataclass(frozen=True)
 class BenchmarkLog:
@@ -40,12 +22,6 @@ class BenchmarkLog:
     zone: tzinfo | None
     here: bool = False
     """The node is this host, so the command has this process's zone, which its agent may not."""
-
-    @classmethod
-    def stated(
-        cls, path: Path, node: str, timezone: str | None, *, here: bool = False
-    ) -> "BenchmarkLog":
-        return cls(path, node, parsing.zone(timezone) if timezone else None, here)
 
     def add(
         self,

@@ -40,7 +40,7 @@ class OnCluster(ToCollector, Measurement):
         if not self._shared or job.gives_signs():
             request.alive.next_s = FIRST_SIGN_S
         try:
-            with self.connect() as backend:
+            with self.place.connect() as backend:
                 self.run_id, self.started = backend.start(request).id, True
             if request.HasField("alive"):
                 self._keep_alive()
@@ -51,19 +51,19 @@ class OnCluster(ToCollector, Measurement):
         self._start_ns = time.time_ns()
 
     def report(self, log: BenchmarkLog | None, asked: runs_pb2.GetReportRequest) -> "Report":
-        with self.connect() as backend:
+        with self.place.connect() as backend:
             return self._report(backend, log, asked)
 
     def _give_sign(self, next_s: float) -> None:
         sign = Mark(alive=Alive(next_s=next_s))
-        with self.connect() as backend:
+        with self.place.connect() as backend:
             backend.add_marks(runs_pb2.AddMarksRequest(run_id=self.run_id, marks=[sign]))
 
     def _close(self, work: Mapping[str, float], closed: RunClosed, ended_ns: int) -> bool:
         now_ns, wall_ns = Clock().pair()
         end_ns = wall_ns + ended_ns - now_ns
         try:
-            with self.connect() as backend:
+            with self.place.connect() as backend:
                 if self.started:
                     stop = runs_pb2.StopRunRequest(run=self.run_id, work=work, closed=closed)
                     stop.shared = self._shared

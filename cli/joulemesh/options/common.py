@@ -1,8 +1,7 @@
-"""Options that several commands share, each group gathered into one argument."""
+"""Options that several commands share."""
 
 import functools
 import os
-from collections.abc import Callable
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
@@ -13,6 +12,7 @@ from click.core import ParameterSource
 
 from joulemesh.backend import CREDENTIAL_OPTIONS, Place
 from joulemesh.options import completion, parsing
+from joulemesh.options.declaring import argument, choice, flag, group, option, path
 from joulemesh.terminal.output import Output
 from joulemesh_collector.model.rules import RULE_SETS
 from joulemesh_collector.model.system import System, load_system, system_from_json
@@ -23,36 +23,6 @@ from joulemesh_proto.v1.marks_pb2 import RunOpened
 
 if TYPE_CHECKING:
     from joulemesh_collector.store.location import Location
-
-Command = Callable[..., Any]
-Decorator = Callable[[Command], Command]
-FILE = click.Path(path_type=Path, readable=False)
-
-
-def text(value: str) -> str:
-    """The type of what is stored or sent, since the bytes of an argument need not be UTF-8."""
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise InputError(f"{value!r} is not UTF-8 text; spell it otherwise") from None
-    return value
-
-
-def group(name: str, build: Callable[..., object], /, **options: Decorator) -> Decorator:
-    """Adds `options` to a command, which gets what `build` makes of them as `name`."""
-
-    def decorate(command: Command) -> Command:
-        @functools.wraps(command)
-        def gathered(**values: object) -> object:
-            built = build(**{key: values.pop(key) for key in options})
-            return command(**values, **{name: built})
-
-        decorated: Command = gathered
-        for option in reversed(options.values()):
-            decorated = option(decorated)
-        return decorated
-
-    return decorate
 
 
 @dataclass(frozen=True)
@@ -79,12 +49,8 @@ def make_stated(system: Path | None, work: tuple[str, ...], ssds: int | None) ->
     return Stated(described.overlaid(System(ssds=ssds)), parsing.work(work))
 
 
-def _credentials(credentials: str | None, **files: str | None) -> Credentials:
-    return Credentials(credentials, **files)
-
-
 def _place(
-    collector: str | None, data_dir: Path | None, store: str | None = None, **files: str | None
+    collector: str | None, data_dir: Path | None, credentials: Credentials, store: str | None = None
 ) -> Place:
     """What the command line names goes before what the environment does."""
     source = click.get_current_context().get_parameter_source
@@ -100,7 +66,7 @@ def _place(
         collector = None
     if collector or (named and "store" not in named):
         store = None
-    return Place(collector, data_dir, _credentials(**files), store)
+    return Place(collector, data_dir, credentials, store)
 
 
 def location(
@@ -124,110 +90,87 @@ def outranked(key: str, prefix: str) -> bool:
     return source is not ParameterSource.COMMANDLINE and bool(os.environ.get(prefix + key.upper()))
 
 
-run = click.argument("run", type=text, shell_complete=completion.runs)
-runs = click.argument(
-    "runs", nargs=-1, type=text, metavar="[RUN]...", shell_complete=completion.runs
+def timezone(said: str) -> Any:
+    return option("Z", said, parse=lambda named, _: parsing.zone(named) if named else None)
+
+
+def _document(said: str) -> Any:
+    return option("FILE", said, type=str)
+
+
+run = argument(shell_complete=completion.runs)
+runs = argument(nargs=-1, metavar="[RUN]...", shell_complete=completion.runs)
+argv = argument(click.UNPROCESSED, nargs=-1, required=True, metavar="-- COMMAND...")
+config = path("FILE", "The settings, in TOML.")
+log_format = choice(
+    ["text", "json"], "With json, one object a line.", default="text", envvar="JOULEMESH_LOG_FORMAT"
 )
-config = click.option("--config", type=FILE, metavar="FILE", help="The settings, in TOML.")
-log_format = click.option(
-    "--log-format",
-    type=click.Choice(["text", "json"], case_sensitive=False),
-    default="text",
-    envvar="JOULEMESH_LOG_FORMAT",
-    show_envvar=True,
-    help="With json, one object a line.",
+data_dir = path(
+    "DIR", "The store's folder; by default, in the user's data folder.", envvar="JOULEMESH_DATA_DIR"
 )
-data_dir = click.option(
-    "--data-dir",
-    type=FILE,
-    metavar="DIR",
-    envvar="JOULEMESH_DATA_DIR",
-    show_envvar=True,
-    help="The store's folder; by default, in the user's data folder.",
-)
-store = click.option(
-    "--store",
-    metavar="URL",
+store = option(
+    "URL",
+    "A store in ClickHouse, in place of a folder: clickhouse://HOST/DATABASE.",
+    type=str,
     envvar="JOULEMESH_STORE",
-    show_envvar=True,
-    help="A store in ClickHouse, in place of a folder: clickhouse://HOST/DATABASE.",
 )
-collector = click.option(
-    "--collector",
-    metavar="ADDR",
+collector = option(
+    "ADDR",
+    "The collector's HOST:PORT, or several of one store with commas.",
     envvar="JOULEMESH_COLLECTOR",
-    show_envvar=True,
-    help="The collector's HOST:PORT, or several of one store with commas.",
 )
-work = click.option(
-    "--work", multiple=True, metavar="UNIT=N", help="Work done, such as tokens=2.5e7."
-)
-label = click.option(
-    "--label",
-    "labels",
+work = option("UNIT=N", "Work done, such as tokens=2.5e7.", multiple=True)
+label = option(
+    "KEY=VALUE",
+    "A label of the run, such as user=ada.",
+    named="--label",
     multiple=True,
-    type=text,
-    metavar="KEY=VALUE",
-    callback=lambda _context, _option, texts: labels.parse(texts),
-    help="A label of the run, such as user=ada.",
+    parse=lambda texts, _: labels.parse(texts),
 )
-rules = click.option(
-    "--rules",
-    multiple=True,
-    type=click.Choice(RULE_SETS),
-    help="Check against these rules; for MLPerf's logs, their own by default.",
+log = path("PATH", "The benchmark's log or result folder, which gives the phases and the work.")
+rules = choice(
+    RULE_SETS, "Check against these rules; for MLPerf's logs, their own by default.", multiple=True
 )
-wait = click.option(
-    "--wait",
+wait = option(
+    "DURATION",
+    "How long to wait for devices that have not delivered yet.",
     default="15s",
-    show_default=True,
-    metavar="DURATION",
-    callback=lambda _context, _option, text: parsing.length_s(text, "--wait"),
-    help="How long to wait for devices that have not delivered yet.",
+    parse=parsing.length_s,
 )
-_json = click.option(
-    "--json", metavar="FILE", help="Write the result as JSON; - is standard output."
+stated = group(
+    make_stated,
+    system=path(
+        "FILE", "What no sensor tells, in TOML: switches' rated power, supplies' efficiency."
+    ),
+    work=work,
+    ssds=option("N", "For GB/s/W per SSD.", type=click.IntRange(1, 10**9)),
 )
-_html = click.option("--html", metavar="FILE", help="Write it as one page with charts.")
-STATED_OPTIONS = {
-    "system": click.option(
-        "--system",
-        type=FILE,
-        metavar="FILE",
-        help="What no sensor tells, in TOML: switches' rated power, supplies' efficiency.",
-    ),
-    "work": work,
-    "ssds": click.option(
-        "--ssds", type=click.IntRange(1, 10**9), metavar="N", help="For GB/s/W per SSD."
-    ),
-}
 
 _CREDENTIALS = {
-    (key := option[2:].replace("-", "_")): click.option(
-        option,
-        metavar="FILE" if option.endswith("-file") else "DIR",
+    (key := name[2:].replace("-", "_")): option(
+        "FILE" if name.endswith("-file") else "DIR",
+        said,
+        type=str,
         envvar=f"JOULEMESH_{key.upper()}",
-        show_envvar=True,
-        help=meaning,
     )
-    for option, meaning in CREDENTIAL_OPTIONS.items()
+    for name, said in CREDENTIAL_OPTIONS.items()
 }
-
-credentials = group("credentials", _credentials, **_CREDENTIALS)
-place = group("place", _place, collector=collector, data_dir=data_dir, **_CREDENTIALS)
+credentials = group(lambda credentials, **files: Credentials(credentials, **files), **_CREDENTIALS)
+cluster = group(Place, collector=collector, credentials=credentials)
+place = group(_place, collector=collector, data_dir=data_dir, credentials=credentials)
 stored_place = group(
-    "place", _place, collector=collector, data_dir=data_dir, store=store, **_CREDENTIALS
+    _place, collector=collector, data_dir=data_dir, store=store, credentials=credentials
 )
 """For commands about stored runs, which can also open a store in ClickHouse themselves."""
-output = group("output", Output, json=_json)
-calibration_output = group("output", functools.partial(Output, calibration=True), json=_json)
+
+_json = _document("Write the result as JSON; - is standard output.")
+output = group(Output, json=_json)
+calibration_output = group(functools.partial(Output, calibration=True), json=_json)
 report_output = group(
-    "output",
     Output,
     json=_json,
-    html=_html,
-    markdown=click.option("--markdown", metavar="FILE", help="Write it as Markdown."),
-    csv=click.option("--csv", metavar="FILE", help="Write its figures as CSV."),
-    strict=click.option("--strict", is_flag=True, help="Exit with 1 if a finding is an error."),
+    html=_document("Write it as one page with charts."),
+    markdown=_document("Write it as Markdown."),
+    csv=_document("Write its figures as CSV."),
+    strict=flag("Exit with 1 if a finding is an error."),
 )
-stated = group("stated", make_stated, **STATED_OPTIONS)

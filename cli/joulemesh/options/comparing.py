@@ -1,19 +1,16 @@
 """The options that say what runs are judged by, alike in `compare` and `sweep`."""
 
 import math
+from typing import Any
 
-import click
-
-from joulemesh.options import common
+from joulemesh.options.declaring import choice, flag, option
 from joulemesh_proto.errors import InputError
 
 
-def percentage(name: str, most: float, said: str, default: str | None = None) -> common.Decorator:
+def percentage(most: float, said: str, default: str | None = None) -> Any:
     """An option whose value is a share of up to `most`."""
 
-    def share(_context: click.Context, _option: click.Parameter, text: str | None) -> float | None:
-        if text is None:
-            return None
+    def share(text: str, name: str) -> float:
         try:
             percent = float(text.strip()[:-1]) if text.strip().endswith("%") else math.nan
         except ValueError:
@@ -24,26 +21,22 @@ def percentage(name: str, most: float, said: str, default: str | None = None) ->
             )
         return percent / 100
 
-    return click.option(
-        name, metavar="N%", default=default, show_default=True, callback=share, help=said
-    )
+    return option("N%", said, default=default, parse=share)
 
 
-def metric(default: str) -> common.Decorator:
-    return click.option(
-        "--metric",
-        metavar="KEY",
-        callback=lambda _context, _option, key: key and common.text(key).strip().lower(),
-        help="total_j, own_gpus_j, or a key of a report's efficiency, such as gb_per_s_per_w;"
+def metric(default: str) -> Any:
+    return option(
+        "KEY",
+        "total_j, own_gpus_j, or a key of a report's efficiency, such as gb_per_s_per_w;"
         f" by default, {default}.",
+        parse=lambda key, _: key.strip().lower(),
     )
 
 
-meters = click.option(
-    "--meters",
-    type=click.Choice(["auto", "same", "different"]),
+meters = choice(
+    ["auto", "same", "different"],
+    "Whether all runs were read by the very same meters, whose errors then cancel.",
     default="auto",
-    help="Whether all runs were read by the very same meters, whose errors then cancel.",
 )
-spread = percentage("--spread", 1, "The standard deviation between repeats, for single runs.")
-anyway = click.option("--anyway", is_flag=True, help="Rank even across boundaries, sides or work.")
+spread = percentage(1, "The standard deviation between repeats, for single runs.")
+anyway = flag("Rank even across boundaries, sides or work.")

@@ -3,11 +3,10 @@
 import os
 import re
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Literal
-
-import click
+from typing import TYPE_CHECKING, Literal
 
 from joulemesh.options import common, parsing
+from joulemesh.options.declaring import FILE, argument, choice, group, option, path
 from joulemesh_proto import settings
 from joulemesh_proto.channels import BOUNDARIES
 from joulemesh_proto.errors import InputError
@@ -78,39 +77,73 @@ def _servers(
 
 
 def _files(
-    path: Path | None,
-    power: tuple[str, ...],
-    query: tuple[str, ...],
-    prometheus_token_file: Path | None,
-    influxdb_token_file: Path | None,
-    start: str | None,
-    end: str | None,
-    idle: str | None,
-    column: str | None,
-    date_order: str | None,
-    unit: str | None,
-    decimal: str | None,
-    energy: Literal["total", "ending", "starting"] | None,
-    origin: str | None,
-    sheet: str | None,
-    series: str | None,
-    time_unit: str | None,
-    interval: str | None,
-    timezone: tuple[str, ...],
-    offset: tuple[str, ...],
-    boundary: tuple[str, ...],
-    name: str | None,
-    labels: dict[str, str],
-    **stated: Any,
+    results: Path | None = argument(FILE, required=False, metavar="[PATH]"),
+    power: tuple[str, ...] = option(
+        "[DEVICE=]FILE", "A power log, or a server's URL.", type=str, multiple=True
+    ),
+    query: tuple[str, ...] = option(
+        "SELECTOR",
+        "A Prometheus selector (by default, the known power metrics), or InfluxDB's SELECT.",
+        multiple=True,
+    ),
+    prometheus_token_file: Path | None = path(
+        "FILE", "Holds its bearer token; or set JOULEMESH_PROMETHEUS_TOKEN."
+    ),
+    influxdb_token_file: Path | None = path(
+        "FILE", "Holds its token or USER:PASSWORD; or set JOULEMESH_INFLUXDB_TOKEN."
+    ),
+    start: str | None = option("T", "The window's start, in ISO 8601."),
+    end: str | None = option("T", "The window's end."),
+    idle: str | None = option("START/END", "When the system was idle, for dynamic energy."),
+    column: str | None = option(
+        "NAME",
+        "The power files' column to read. Of a table also A,B or all (devices), or A+B (feeds).",
+    ),
+    date_order: str | None = choice(
+        ["dmy", "mdy", "ymd"],
+        "Whether dates such as 01/02/2026 or 26-02-01 have the day, month or year first.",
+    ),
+    unit: str | None = option("U", "Of a table that states none: W, kW, Wh, kWh, J, ..."),
+    decimal: str | None = choice(
+        ["point", "comma"], "A table's decimal mark, for numbers such as 1,234."
+    ),
+    energy: Literal["total", "ending", "starting"] | None = choice(
+        ["total", "ending", "starting"],
+        "A table's energy is a running total, or of intervals that end or start at each row.",
+    ),
+    origin: str | None = option("T", "What a table's times count from, if undated."),
+    interval: str | None = option(
+        "D", "The time between the polls of a tool's log that has no times."
+    ),
+    sheet: str | None = option("NAME", "The sheet to read of an xlsx workbook."),
+    series: str | None = option(
+        "COLUMN|N|one",
+        "What tells a table's meters apart: a column, N rows for each poll, or nothing.",
+    ),
+    time_unit: str | None = choice(
+        ["ns", "us", "ms", "s", "min", "h"], "Of a table's elapsed time, if it states none."
+    ),
+    timezone: tuple[str, ...] = option(
+        "[DEVICE=]Z", "The zone of times that have none.", multiple=True
+    ),
+    offset: tuple[str, ...] = option(
+        "DEVICE=+5h", "Add this to a power log's stamps.", multiple=True
+    ),
+    boundary: tuple[str, ...] = option(
+        "[DEVICE=]B", "What a log meters: wall, dc, gpu, ...", multiple=True
+    ),
+    name: str | None = option("TEXT", "The run's name; with several, their names' prefix."),
+    labels: dict[str, str] = common.label,
+    stated: common.Stated = common.stated,
 ) -> "FileRequest":
     from joulemesh_collector.formats.power_file import TableOptions
     from joulemesh_collector.pipeline.offline.files import EVERY_DEVICE, FileRequest
 
-    zones, told = dict(parsing.per_device(timezone, parsing.zone)), common.make_stated(**stated)
+    zones = dict(parsing.per_device(timezone, parsing.zone))
     zone = zones.get(EVERY_DEVICE)
     times = [time for time in (start, end, origin, *(idle or "").split("/")) if time]
     return FileRequest(
-        path=path,
+        path=results,
         power=[_power_file(text) for text in power if not _URL.fullmatch(text)],
         servers=_servers(power, query, prometheus_token_file, influxdb_token_file),
         queries=[selector.strip() for selector in query],
@@ -134,101 +167,11 @@ def _files(
         offsets_ns=parsing.offsets_ns(offset),
         zones=zones,
         boundaries=dict(parsing.per_device(boundary, _boundary)),
-        system=told.system,
-        work=told.work,
+        system=stated.system,
+        work=stated.work,
         name=name,
         labels=labels,
     )
 
 
-files = common.group(
-    "files",
-    _files,
-    path=click.argument("path", type=common.FILE, required=False),
-    power=click.option(
-        "--power", multiple=True, metavar="[DEVICE=]FILE", help="A power log, or a server's URL."
-    ),
-    query=click.option(
-        "--query",
-        multiple=True,
-        type=common.text,
-        metavar="SELECTOR",
-        help="A Prometheus selector (by default, the known power metrics), or InfluxDB's SELECT.",
-    ),
-    prometheus_token_file=click.option(
-        "--prometheus-token-file",
-        type=common.FILE,
-        metavar="FILE",
-        help="Holds its bearer token; or set JOULEMESH_PROMETHEUS_TOKEN.",
-    ),
-    influxdb_token_file=click.option(
-        "--influxdb-token-file",
-        type=common.FILE,
-        metavar="FILE",
-        help="Holds its token or USER:PASSWORD; or set JOULEMESH_INFLUXDB_TOKEN.",
-    ),
-    start=click.option("--start", metavar="T", help="The window's start, in ISO 8601."),
-    end=click.option("--end", metavar="T", help="The window's end."),
-    idle=click.option(
-        "--idle", metavar="START/END", help="When the system was idle, for dynamic energy."
-    ),
-    column=click.option(
-        "--column",
-        metavar="NAME",
-        help="The power files' column to read. Of a table also A,B or all (devices), or A+B (feeds).",
-    ),
-    date_order=click.option(
-        "--date-order",
-        type=click.Choice(["dmy", "mdy", "ymd"], case_sensitive=False),
-        help="Whether dates such as 01/02/2026 or 26-02-01 have the day, month or year first.",
-    ),
-    unit=click.option(
-        "--unit", metavar="U", help="Of a table that states none: W, kW, Wh, kWh, J, ..."
-    ),
-    decimal=click.option(
-        "--decimal",
-        type=click.Choice(["point", "comma"], case_sensitive=False),
-        help="A table's decimal mark, for numbers such as 1,234.",
-    ),
-    energy=click.option(
-        "--energy",
-        type=click.Choice(["total", "ending", "starting"], case_sensitive=False),
-        help="A table's energy is a running total, or of intervals that end or start at each row.",
-    ),
-    origin=click.option(
-        "--origin", metavar="T", help="What a table's times count from, if undated."
-    ),
-    interval=click.option(
-        "--interval",
-        metavar="D",
-        help="The time between the polls of a tool's log that has no times.",
-    ),
-    sheet=click.option("--sheet", metavar="NAME", help="The sheet to read of an xlsx workbook."),
-    series=click.option(
-        "--series",
-        metavar="COLUMN|N|one",
-        help="What tells a table's meters apart: a column, N rows for each poll, or nothing.",
-    ),
-    time_unit=click.option(
-        "--time-unit",
-        type=click.Choice(["ns", "us", "ms", "s", "min", "h"], case_sensitive=False),
-        help="Of a table's elapsed time, if it states none.",
-    ),
-    timezone=click.option(
-        "--timezone", multiple=True, metavar="[DEVICE=]Z", help="The zone of times that have none."
-    ),
-    offset=click.option(
-        "--offset", multiple=True, metavar="DEVICE=+5h", help="Add this to a power log's stamps."
-    ),
-    boundary=click.option(
-        "--boundary",
-        multiple=True,
-        metavar="[DEVICE=]B",
-        help="What a log meters: wall, dc, gpu, ...",
-    ),
-    name=click.option(
-        "--name", type=common.text, help="The run's name; with several, their names' prefix."
-    ),
-    labels=common.label,
-    **common.STATED_OPTIONS,
-)
+files = group(_files)

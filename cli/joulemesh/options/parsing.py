@@ -39,6 +39,12 @@ def length_s(text: str, option: str) -> float:
     return seconds
 
 
+def positive_s(text: str, option: str) -> float:
+    if (seconds := duration_s(text, option)) <= 0:
+        raise InputError(f"{option}: {text!r} must be longer than nothing")
+    return seconds
+
+
 def zone(text: str) -> tzinfo:
     return zones.named(text, "--timezone")
 

@@ -1,12 +1,12 @@
 """The options that select stored runs, alike in every command, and that list or edit them."""
 
 import glob
-from typing import Any
 
 import click
 
 from joulemesh.backend import Backend
 from joulemesh.options import common, parsing
+from joulemesh.options.declaring import choice, group, option
 from joulemesh_proto import labels
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1.runs_pb2 import (
@@ -23,8 +23,7 @@ PAGE = 100
 def _selection(
     where: tuple[str, ...], since: str | None, until: str | None, runs: tuple[str, ...] = ()
 ) -> RunSelection:
-    named = click.get_current_context().params.get("timezone")
-    zone = parsing.zone(named) if named else None
+    zone = click.get_current_context().params.get("timezone")
     return RunSelection(
         runs=runs,
         where=["=".join(labels.pair(text)) for text in where],
@@ -34,51 +33,43 @@ def _selection(
 
 
 _FILTERS = {
-    "where": click.option(
-        "--where",
+    "where": option(
+        "KEY=VALUE",
+        "Only runs with that label. Of several values of one key, any will do.",
         multiple=True,
-        type=common.text,
-        metavar="KEY=VALUE",
-        help="Only runs with that label. Of several values of one key, any will do.",
     ),
-    "since": click.option("--since", metavar="T", help="Only runs that started then or later."),
-    "until": click.option("--until", metavar="T", help="Only runs that started before then."),
+    "since": option("T", "Only runs that started then or later."),
+    "until": option("T", "Only runs that started before then."),
 }
-filters = common.group("selection", _selection, **_FILTERS)
-selection = common.group("selection", _selection, runs=common.runs, **_FILTERS)
+filters = group(_selection, **_FILTERS)
+selection = group(_selection, runs=common.runs, **_FILTERS)
 
-_PAGE_OPTIONS = {
-    "limit": click.option(
-        "--limit",
+
+def _listing(
+    asked: RunSelection = selection,
+    limit: int | None = option(
+        "N",
+        f"Only the first so many; by default {PAGE} on a terminal. 0 is all.",
         type=click.IntRange(0, 10**9),
-        help=f"Only the first so many; by default {PAGE} on a terminal. 0 is all.",
     ),
-    "sort": click.option(
-        "--sort",
-        type=click.Choice(["newest", "energy"], case_sensitive=False),
+    sort: str = choice(
+        ["newest", "energy"],
+        "Which come first: the newest, or those of the most energy.",
         default="newest",
-        help="Which come first: the newest, or those of the most energy.",
     ),
-}
-
-
-def _listing(limit: int | None, sort: str, **chosen: Any) -> ListRunsRequest:
-    asked = _selection(**chosen)
+) -> ListRunsRequest:
     return ListRunsRequest(
         limit=limit or 0, energy=True, selection=asked, by_energy=sort == "energy"
     )
 
 
-listing = common.group("request", _listing, runs=common.runs, **_FILTERS, **_PAGE_OPTIONS)
-change = common.group(
-    "request",
+listing = group(_listing)
+change = group(
     EditRunRequest,
     run=common.run,
-    name=click.option("--name", type=common.text, help="Its new name."),
+    name=option("TEXT", "Its new name."),
     labels=common.label,
-    unlabel=click.option(
-        "--unlabel", multiple=True, type=common.text, metavar="KEY", help="Remove that label."
-    ),
+    unlabel=option("KEY", "Remove that label.", multiple=True),
 )
 
 

@@ -5,10 +5,9 @@ from dataclasses import dataclass
 from datetime import tzinfo
 from pathlib import Path
 
-import click
-
-from joulemesh.backend import Backend
+from joulemesh.backend import Place
 from joulemesh.options import common, parsing, selection
+from joulemesh.options.declaring import choice, flag, option, path
 from joulemesh_collector.model import periods
 from joulemesh_collector.model.usage import Usage
 from joulemesh_proto.errors import InputError
@@ -17,87 +16,53 @@ from joulemesh_proto.v1.runs_pb2 import GetUsageRequest, RunSelection
 
 @dataclass(frozen=True)
 class Question:
-    request: GetUsageRequest
-    """Without its edges and its selection."""
-    start_ns: int | None
-    end_ns: int | None
-    every: str | None
-    zone: tzinfo | None
+    chosen: RunSelection = selection.selection
+    start: str | None = option("T", "From then on: ISO 8601.")
+    end: str | None = option("T", "Until then; by default, now.")
+    month: str | None = option("YYYY-MM", "In place of --start and --end.")
+    timezone: tzinfo | None = common.timezone("The zone of days, months and times; else local.")
+    by: tuple[str, ...] = option(
+        "KEY[,KEY]",
+        "A row for each value of a label, or for each `run` or `device`.",
+        multiple=True,
+    )
+    every: str | None = choice(periods.EVERY, "Rows for each such period.")
+    spread: bool = flag("Spread each period's unallocated energy over its rows, by their energy.")
+    system: Path | None = path(
+        "FILE", "Prices and devices, in TOML, over those of the collector's description."
+    )
+    wait: float = common.wait
+    place: Place = common.stored_place
 
-    def ask(self, backend: Backend, chosen: RunSelection) -> Usage:
+    def ask(self) -> Usage:
         """With no start, the window is the time of the selected runs."""
-        start_ns, end_ns = self.start_ns, self.end_ns
-        if start_ns is None:
-            if not (chosen.runs or selection.is_filtered(chosen)):
-                raise InputError("say which time: --month 2026-11, --start and --end, or a RUN")
-            start_ns, last_ns = periods.of_runs(selection.find(backend, chosen))
-            end_ns = end_ns or last_ns
-        if end_ns is None and start_ns >= time.time_ns():
-            raise InputError("--start lies in the future; check it and its time zone")
-        edges = periods.edges_ns(start_ns, end_ns or time.time_ns(), self.every, self.zone)
-        request = GetUsageRequest(edges_ns=edges, selection=chosen)
-        request.MergeFrom(self.request)
-        return backend.usage(request)
+        start_ns, end_ns = self._window()
+        request = GetUsageRequest(
+            selection=self.chosen,
+            by=[key.strip() for keys in self.by for key in keys.split(",")],
+            spread=self.spread,
+            system_json=common.make_stated(self.system, (), None).system.to_json(),
+            wait_s=self.wait,
+        )
+        with self.place.open(existing=True) as backend:
+            if start_ns is None:
+                if not (self.chosen.runs or selection.is_filtered(self.chosen)):
+                    raise InputError("say which time: --month 2026-11, --start and --end, or a RUN")
+                start_ns, last_ns = periods.of_runs(selection.find(backend, self.chosen))
+                end_ns = end_ns or last_ns
+            if end_ns is None and start_ns >= time.time_ns():
+                raise InputError("--start lies in the future; check it and its time zone")
+            end_ns = end_ns or time.time_ns()
+            request.edges_ns[:] = periods.edges_ns(start_ns, end_ns, self.every, self.timezone)
+            return backend.usage(request)
 
-
-def _question(
-    start: str | None,
-    end: str | None,
-    month: str | None,
-    timezone: str | None,
-    by: tuple[str, ...],
-    every: str | None,
-    spread: bool,
-    system: Path | None,
-    wait: float,
-) -> Question:
-    zone = parsing.zone(timezone) if timezone else None
-    start_ns = None if start is None else parsing.unix_ns(start, "--start", zone)
-    end_ns = None if end is None else parsing.unix_ns(end, "--end", zone)
-    if month is not None:
+    def _window(self) -> tuple[int | None, int | None]:
+        start, end, zone = self.start, self.end, self.timezone
+        if self.month is None:
+            return (
+                None if start is None else parsing.unix_ns(start, "--start", zone),
+                None if end is None else parsing.unix_ns(end, "--end", zone),
+            )
         if start is not None or end is not None:
             raise InputError("--month is the whole window; leave out --start and --end")
-        start_ns, end_ns = periods.month_ns(month, zone)
-    request = GetUsageRequest(
-        by=[key.strip() for keys in by for key in keys.split(",")],
-        spread=spread,
-        system_json=common.make_stated(system, (), None).system.to_json(),
-        wait_s=wait,
-    )
-    return Question(request, start_ns, end_ns, every, zone)
-
-
-question = common.group(
-    "question",
-    _question,
-    start=click.option("--start", metavar="T", help="From then on: ISO 8601."),
-    end=click.option("--end", metavar="T", help="Until then; by default, now."),
-    month=click.option("--month", metavar="YYYY-MM", help="In place of --start and --end."),
-    timezone=click.option(
-        "--timezone", metavar="Z", help="The zone of days, months and times; else local."
-    ),
-    by=click.option(
-        "--by",
-        multiple=True,
-        type=common.text,
-        metavar="KEY[,KEY]",
-        help="A row for each value of a label, or for each `run` or `device`.",
-    ),
-    every=click.option(
-        "--every",
-        type=click.Choice(periods.EVERY, case_sensitive=False),
-        help="Rows for each such period.",
-    ),
-    spread=click.option(
-        "--spread",
-        is_flag=True,
-        help="Spread each period's unallocated energy over its rows, by their energy.",
-    ),
-    system=click.option(
-        "--system",
-        type=common.FILE,
-        metavar="FILE",
-        help="Prices and devices, in TOML, over those of the collector's description.",
-    ),
-    wait=common.wait,
-)
+        return periods.month_ns(self.month, zone)

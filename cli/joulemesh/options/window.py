@@ -1,19 +1,21 @@
 """The options that ask for a window: of runs, or of nodes."""
 
-import click
+from datetime import tzinfo
 
 from joulemesh.options import common, parsing
+from joulemesh.options.declaring import group, option
 from joulemesh_proto import nodeset
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import runs_pb2
 
 
 def _request(
-    nodes: str | None, start: str | None, end: str | None, last: str | None, timezone: str | None
+    nodes: str | None = option("SET", "In place of a run: n1,n2 or n[01-64]."),
+    start: str | None = option("T", "Only from then on: ISO 8601, by the collector's clock."),
+    end: str | None = option("T", "Only until then."),
+    last: float | None = option("DURATION", "Only the end, such as 1h.", parse=parsing.positive_s),
+    timezone: tzinfo | None = common.timezone("The zone of times that have none; else local."),
 ) -> runs_pb2.GetReportRequest:
-    last_s = 0.0 if last is None else parsing.duration_s(last, "--last")
-    if last is not None and last_s <= 0:
-        raise InputError(f"--last: {last!r} must be longer than nothing")
     if start is not None and last is not None:
         raise InputError("--start and --last both say where the window begins; give one")
     if nodes is not None and start is None and last is None:
@@ -21,27 +23,12 @@ def _request(
     devices = [] if nodes is None else nodeset.expand(nodes)
     if nodes is not None and not devices:
         raise InputError("--nodes names no device; write n1,n2 or n[01-64]")
-    zone = parsing.zone(timezone) if timezone else None
     return runs_pb2.GetReportRequest(
         devices=devices,
-        start_ns=None if start is None else parsing.unix_ns(start, "--start", zone),
-        end_ns=None if end is None else parsing.unix_ns(end, "--end", zone),
-        last_s=last_s,
+        start_ns=None if start is None else parsing.unix_ns(start, "--start", timezone),
+        end_ns=None if end is None else parsing.unix_ns(end, "--end", timezone),
+        last_s=last or 0.0,
     )
 
 
-window = common.group(
-    "window",
-    _request,
-    nodes=click.option(
-        "--nodes", type=common.text, metavar="SET", help="In place of a run: n1,n2 or n[01-64]."
-    ),
-    start=click.option(
-        "--start", metavar="T", help="Only from then on: ISO 8601, by the collector's clock."
-    ),
-    end=click.option("--end", metavar="T", help="Only until then."),
-    last=click.option("--last", metavar="DURATION", help="Only the end, such as 1h."),
-    timezone=click.option(
-        "--timezone", metavar="Z", help="The zone of times that have none; else local."
-    ),
-)
+window = group(_request)

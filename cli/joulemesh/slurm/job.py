@@ -26,11 +26,6 @@ def agents(own_agent: str) -> dict[str, str]:
         return {name: name for name in names}
 
 
-def agent_here(agent_of: dict[str, str], own_agent: str) -> str:
-    """Where agents go by Slurm's names, this host's name may be none of them."""
-    return agent_of.get(os.environ.get("SLURMD_NODENAME", ""), own_agent)
-
-
 def gpus(agent_of: dict[str, str], *, for_cluster: bool, here: bool) -> list[str]:
     """The environment tells only of this node, and perhaps only of this rank."""
     if len(agent_of) <= 1:
