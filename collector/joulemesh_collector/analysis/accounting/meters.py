@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from functools import cached_property
 
 import msgspec
 import numpy as np
@@ -22,7 +21,7 @@ COUNTER_FAILS = 0.25
 """No sampling error puts a sound counter this far from its own integrated power."""
 
 
-class Feed(msgspec.Struct, dict=True):
+class Feed(msgspec.Struct, gc=False):
     """One feed over a phase, from the better of its counter and its power."""
 
     series: Series
@@ -36,14 +35,17 @@ class Feed(msgspec.Struct, dict=True):
     """The other of its counter and its power, where both saw the phase."""
     overruled: bool = False
     """Its counter is so far from its power that the power is used."""
+    _doubt: Doubt | None = None
 
     @property
     def shape(self) -> Curve:
         return self.shaped.shape_for(self.spans) or self.shaped.own.read
 
-    @cached_property
+    @property
     def doubt(self) -> Doubt:
-        return doubt(self.series, self.spans)
+        if self._doubt is None:
+            self._doubt = doubt(self.series, self.spans)
+        return self._doubt
 
 
 class Meter:

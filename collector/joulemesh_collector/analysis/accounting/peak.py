@@ -3,12 +3,14 @@
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 from itertools import product
+from operator import sub
 from typing import NamedTuple
 
 import numpy as np
 
 from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.accounting.meters import Feed, shapes
+from joulemesh_collector.analysis.integrate import curve
 from joulemesh_collector.analysis.integrate.curve import Curve, Span, slices
 from joulemesh_collector.model.trace import Floats
 
@@ -23,8 +25,10 @@ class _Draw(NamedTuple):
     weight: float
     shape: Curve
     smooth: bool
-    only: Sequence[Span] = ()
+    only: tuple[Span, ...]
     """Where it counts for a part of the phase, that part."""
+    whole: bool
+    """All of its joules are the run's."""
 
 
 class Peak:
@@ -57,32 +61,30 @@ class Peak:
                 self._even_j += account.steady_j
             else:
                 self._drawn_j += own_j[account.device.name]
-            only = account.spans if account.device.visits else ()
+            only = tuple(account.spans if account.device.visits else ())
             self.visit_edges.update(edge for span in only for edge in span)
             alike: dict[tuple[float, bool], list[Feed]] = defaultdict(list)
+            weight = account.device.share * account.gain
             for meter in account.counted:
                 for feed in meter.feeds:
-                    blur_s = max(feed.shaped.blur_s, COUNTER_SPAN_S if feed.smooth else 0.0)
-                    self.resolution_s = max(self.resolution_s, blur_s)
-                    alike[account.device.share * account.gain * meter.scale, feed.smooth].append(
-                        feed
-                    )
+                    alike[weight * meter.scale, feed.smooth].append(feed)
             for (weight, smooth), feeds in alike.items():
+                blurs_s = [self.resolution_s, COUNTER_SPAN_S * smooth]
+                blurs_s += [feed.shaped.blur_s for feed in feeds]
                 for shape in shapes(feeds):
-                    self._held.append(_Draw(weight, shape, smooth, only))
-                    if whole and len(self._drawn_j):
-                        cuts = [self._edges.clip(*span) for span in only] or [self._edges]
-                        self._drawn_j += weight * np.diff(sum(map(shape.total_at, cuts)))
+                    self._held.append(_Draw(weight, shape, smooth, only, whole))
                     self._knots += len(knots := shape.knots)
                     # Rollups are coarser than the meter that they are of.
-                    if step_s := np.diff(knots[len(knots) // 2 :][:_STEPS_SEEN]).tolist():
-                        self.resolution_s = max(self.resolution_s, min(step_s))
+                    seen = knots[len(knots) // 2 :][:_STEPS_SEEN].tolist()
+                    blurs_s.append(min(map(sub, seen[1:], seen), default=0.0))
+                self.resolution_s = max(blurs_s)
         costly = self._knots * self._devices > _MOST_EVALUATIONS
         many = self._devices >= (_SOME_DEVICES if costly else _MANY_DEVICES) and self._held
         if many and self._grid is None:
             at = self._even_moments()
             self._grid = at, np.zeros(len(at))
         if self._grid is not None:
+            self._held = _merged(self._held)
             self._add_held(*self._grid)
 
     def watts(self) -> float:
@@ -98,6 +100,7 @@ class Peak:
 
     def joules(self) -> Floats:
         """Between each two edges. They follow the readings, and give the energy its course."""
+        self.samples()
         widths = np.diff(self._edges)
         inside = np.searchsorted(np.ravel(self._spans), self._edges[:-1] + widths / 2) % 2
         joules = inside * (self._drawn_j.clip(0) + widths * self._even_j / self._duration_s)
@@ -107,6 +110,10 @@ class Peak:
         for draw, part in product(self._held, slices(len(at))):
             there = np.searchsorted(np.ravel(draw.only), at[part], "right") % 2 if draw.only else 1
             power[part] += draw.weight * there * _power_at(draw, at[part], self._spans)
+        for draw in self._held:
+            if draw.whole and len(self._drawn_j):
+                cuts = [self._edges.clip(*span) for span in draw.only] or [self._edges]
+                self._drawn_j += draw.weight * np.diff(sum(map(draw.shape.total_at, cuts)))
         self._held.clear()
 
     def _even_moments(self) -> Floats:
@@ -118,6 +125,20 @@ class Peak:
         affordable = min(_MOST_EVALUATIONS // self._devices, _MOST_PER_READING * fastest)
         per_s = max(fastest, affordable) / self._duration_s
         return np.concatenate([np.linspace(a, b, 2 + int((b - a) * per_s)) for a, b in self._spans])
+
+
+def _merged(draws: list[_Draw]) -> list[_Draw]:
+    """With the flat curves, such as rollups give, as few."""
+    flat: dict[tuple[object, ...], list[_Draw]] = defaultdict(list)
+    for draw in draws:
+        kind = draw.smooth, draw.only, draw.whole
+        flat[kind if draw.shape.ends is draw.shape.starts else (draw.shape,)].append(draw)
+    return [
+        own[0]._replace(weight=1.0, shape=curve.added([(d.weight, d.shape) for d in own]))
+        if len(own) > 1
+        else own[0]
+        for own in flat.values()
+    ]
 
 
 def _moments(draws: list[_Draw], spans: Sequence[Span]) -> Floats:

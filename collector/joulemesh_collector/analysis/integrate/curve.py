@@ -201,6 +201,17 @@ def constant(rate: float) -> Curve:
     return Curve(np.zeros(1), nothing, nothing, no_flags, no_flags, rate, rate)
 
 
+def added(flat: Sequence[tuple[float, Curve]]) -> Curve:
+    """The weighted sum of curves whose segments are flat. It does not tell what was measured."""
+    knots = np.concatenate([each.knots for _, each in flat])
+    weights = np.repeat([weight for weight, _ in flat], [len(each.knots) for _, each in flat])
+    rises = np.concatenate([part for _, each in flat for part in (each.starts, [each.after])])
+    rises -= np.concatenate([part for _, each in flat for part in ([each.before], each.starts)])
+    before, order = sum(weight * each.before for weight, each in flat), knots.argsort(kind="stable")
+    levels, unknown = before + (weights * rises)[order].cumsum(), np.zeros(len(knots) - 1, bool)
+    return Curve(knots[order], rates := levels[:-1], rates, unknown, unknown, before, levels[-1])
+
+
 def tidy(stamps_ns: Stamps, values: Floats, origin_ns: int) -> tuple[Floats, Floats]:
     """Seconds since the origin in order, and the values, with those of one stamp averaged."""
     at = (stamps_ns - origin_ns) / 1e9

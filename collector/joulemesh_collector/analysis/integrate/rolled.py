@@ -11,7 +11,7 @@ from joulemesh_collector.analysis.integrate.block import Block, Figures, Unseen
 from joulemesh_collector.analysis.integrate.curve import Curve, Flags, Indices, Integral, Span
 from joulemesh_collector.analysis.integrate.rollup import HEAD, ROW
 from joulemesh_collector.analysis.integrate.series import Series, likeness, sensor_of
-from joulemesh_collector.model.trace import Floats, Stamps, Trace
+from joulemesh_collector.model.trace import Floats, Trace
 from joulemesh_proto.channels import ENERGY, POWER_LIMIT, THROTTLE, UTILIZATION
 
 _MOST_SMEARED = 0.0005
@@ -30,7 +30,7 @@ class Node(NamedTuple):
     """In order."""
     traces: Sequence[Trace]
     """They tell the channels, and need no readings."""
-    edges_ns: Stamps
+    edges_ns: Sequence[int]
     """Those of all phases' windows, on its clock."""
 
 

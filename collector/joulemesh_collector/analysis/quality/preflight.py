@@ -69,7 +69,7 @@ def check(recording: Recording, duration_s: float) -> Preflight:
         by_device[trace.channel.device].append(trace)
     recording, tally = replace(recording, run=run, traces=traces), Tally(run)
     tally.add_all(recording, by_device.__getitem__)
-    report = report_tally(recording, tally, ())
+    report = report_tally(recording, tally)
     said: dict[str | None, list[Finding]] = defaultdict(list)
     for finding in report.findings:
         said[finding.device].append(finding)

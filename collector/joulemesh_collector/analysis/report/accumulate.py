@@ -1,13 +1,13 @@
 """Adds a run up a few devices at a time, so that no readings need be kept."""
 
 import gc
-from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
 
 import numpy as np
 
+from joulemesh_collector.analysis import rules
 from joulemesh_collector.analysis.accounting import gpus, nesting, pods
 from joulemesh_collector.analysis.accounting.account import Account, Device, account
 from joulemesh_collector.analysis.accounting.counted_power import joules_in, spans_of, whole_span
@@ -61,7 +61,7 @@ class PhaseTally:
     def __init__(self, phase: Phase, run: Run, edges: Floats | None) -> None:
         self.phase, self.spans = phase, spans_of(phase, run)
         self.accounts: dict[str, Account] = {}
-        self.budgets: dict[str, Budget] = defaultdict(Budget)
+        self.budgets = intervals.no_budgets()
         self.device_budgets: dict[str, Budget] = {}
         self.own_parts: list[Part] | None = None
         """Once it is added up, where the run's part is not the total."""
@@ -81,12 +81,9 @@ class PhaseTally:
             self.metered = phase_coverage.reaches(accounts, self.spans, self._timed)
         if self.metered:
             self.seen.add(accounts, self._timed)
-            own = {each.device.name: of_account(each, each.spans) for each in accounts}
-            self.device_budgets |= own
-            for name, budget in intervals.budgets(
-                accounts, own, self.spans, self._run.gpus
-            ).items():
-                self.budgets[name].add(budget)
+            for each in accounts:
+                own = intervals.add_device(self.budgets, each, self.spans, self._run.gpus)
+                self.device_budgets[each.device.name] = own
             counting, own_j = [each for each in accounts if each.counts], dict[str, Floats]()
             for each in counting if len(self.spans) > 1 else ():
                 self.window_j += joules_in(each, self.spans) if each.metered else 0
@@ -112,12 +109,14 @@ class Tally:
     def __init__(
         self,
         run: Run,
+        rule_sets: Sequence[str] = (),
         watcher: Watcher | None = None,
         *,
         timeline: bool = False,
         wall_shift_ns: int = 0,
     ) -> None:
         self.run, self._watcher = run, watcher
+        self.rule_sets = rules.chosen(run, rule_sets)
         self.edges_ns = load_edges_ns(run, wall_shift_ns)
         edges = np.array([(at - wall_shift_ns - run.span[0]) / 1e9 for at in self.edges_ns])
         self.plotter = Plotter(run) if timeline and run.performance.duration_s else None
@@ -136,10 +135,10 @@ class Tally:
         self, about: Recording, readings: Callable[[str], Sequence[Trace | Series]]
     ) -> None:
         """`readings` gives those of a device, and is asked once for each."""
-        span = whole_span(self.run)
+        span, members = whole_span(self.run), self.run.members()
         gathered = (
-            [devices.of_run(about, name, readings(name)) for name in family]
-            for family in families(self.run.members())
+            [devices.of_run(about, members[name], readings(name)) for name in family]
+            for family in families(members)
         )
         for group in _in_groups(gathered, span):
             self._add(self._examine(group, span, about))
@@ -182,7 +181,8 @@ class Tally:
     def _describe(self, examined: Examined, counted: Account, inside: list[Account]) -> None:
         name, timed, own = counted.device.name, counted.spans, self.run.gpus
         lasts = self.run.performance.duration_s
-        self.devices[name] = devices.describe(counted, timed, examined.clock, own)
+        budget = self.phases[PERFORMANCE].device_budgets.get(name) or of_account(counted, timed)
+        self.devices[name] = devices.describe(counted, budget, examined.clock, own)
         self.remarks[name] = Remarks(
             list(coverage.of_device(counted, timed)) if lasts else [],
             examined.mending,
@@ -191,7 +191,7 @@ class Tally:
             list(nesting.of_container(counted, inside)),
             [*gpus.of_device(counted, own, timed), *pods.of_device(counted)],
         )
-        self.paces[name] = paces(counted, timed)
+        self.paces[name] = paces(counted, timed) if self.rule_sets else []
         self.simulated |= any(each.trace.simulated for each in counted.device.series)
         if self._watcher:
             self._watcher(self.run, counted, timed)

@@ -69,12 +69,14 @@ def report_run(
     *,
     timeline: bool = False,
 ) -> RunReport:
-    tally = Tally(recording.run, watcher, timeline=timeline, wall_shift_ns=recording.wall_shift_ns)
+    tally = Tally(
+        recording.run, rule_sets, watcher, timeline=timeline, wall_shift_ns=recording.wall_shift_ns
+    )
     tally.add_all(recording, devices.readings_by_device(recording).__getitem__)
-    return report_tally(recording, tally, rule_sets)
+    return report_tally(recording, tally)
 
 
-def report_tally(recording: Recording, tally: Tally, rule_sets: Sequence[str]) -> RunReport:
+def report_tally(recording: Recording, tally: Tally) -> RunReport:
     """The tally has all of the run's devices, so the recording needs no traces."""
     run, members = recording.run, recording.run.members()
     accounts = {name: [each.accounts[m] for m in members] for name, each in tally.phases.items()}
@@ -152,7 +154,9 @@ def report_tally(recording: Recording, tally: Tally, rule_sets: Sequence[str]) -
         )
     apply_factors(report, run.system)
     as_metered = [each.as_metered() for each in counted]
-    report.rules = rules.audit_run(Evidence(run, report, as_metered, timed, tally.paces), rule_sets)
+    report.rules = rules.audit_run(
+        Evidence(run, report, as_metered, timed, tally.paces), tally.rule_sets
+    )
     if tally.plotter:
         peaks = {name: tally.phases[name].peak for name, each in phases.items() if each.energy}
         report.timeline = tally.plotter.timeline(peaks)

@@ -13,7 +13,7 @@ from joulemesh_collector.analysis.accounting.work import traffic
 from joulemesh_collector.analysis.integrate import thinned
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.series import Series, series_of
-from joulemesh_collector.analysis.uncertainty import budget
+from joulemesh_collector.analysis.uncertainty.budget import Budget
 from joulemesh_collector.model.membership import Member
 from joulemesh_collector.model.report import ChannelReport, DeviceReport, PartReport, Use
 from joulemesh_collector.model.trace import DeviceClock, Recording, Trace
@@ -27,12 +27,12 @@ def readings_by_device(recording: Recording) -> dict[str, list[Trace]]:
     return traces
 
 
-def of_run(recording: Recording, name: str, readings: Sequence[Trace | Series]) -> Device:
+def of_run(recording: Recording, member: Member, readings: Sequence[Trace | Series]) -> Device:
     """The recording gives all but the device's readings."""
-    run, clock = recording.run, recording.clocks.get(name)
-    device = device_of(run.members()[name], recording.roles.get(name), readings, run.span[0])
-    device.visits = presence.visits(run, name, run.span[0])
-    if clock and clock.bound_s is not None:
+    name, origin_ns = member.spec.name, recording.run.span[0]
+    device = device_of(member, recording.roles.get(name), readings, origin_ns)
+    device.visits = presence.visits(recording.run, name, origin_ns)
+    if (clock := recording.clocks.get(name)) and clock.bound_s is not None:
         device.clock_bound_s = clock.bound_s + presence.STAMP_S * (device.visits is not None)
     return device
 
@@ -65,9 +65,10 @@ def _with_boundary(read: Trace | Series, stated: str) -> Trace | Series:
 
 
 def describe(
-    account: Account, spans: Sequence[Span], clock: DeviceClock | None, own_gpus: Sequence[str]
+    account: Account, budget: Budget, clock: DeviceClock | None, own_gpus: Sequence[str]
 ) -> DeviceReport:
-    device, duration_s = account.device, sum(end - start for start, end in spans)
+    device, spans = account.device, account.spans
+    duration_s = sum(end - start for start, end in spans)
     own = gpus.own(account, own_gpus)
     names = {part: part_name(meter.channel) for part, meter in account.parts.items()}
     uses, limits_w = _uses(account), gpus.power_limits_w(account, spans)
@@ -101,9 +102,8 @@ def describe(
         report.energy_j, report.dc_j = account.energy_j, account.dc_j
         report.metered_j = account.metered_j
         report.measured_j, report.estimated_j = account.measured_j, account.estimated_j
-        own_budget = budget.of_account(account, spans)
-        report.low_j, report.high_j = own_budget.interval(account.energy_j)
-        report.uncertainty = own_budget.describe()
+        report.low_j, report.high_j = budget.interval(account.energy_j)
+        report.uncertainty = budget.describe()
         report.declared_j = account.declared_j
         report.mean_power_w = account.energy_j / duration_s if duration_s else None
     return report

@@ -15,14 +15,14 @@ _RULE_SETS: dict[str, Callable[[Evidence], Iterable[Ruling]]] = {
 }
 
 
-def _chosen(run: Run, asked: Sequence[str]) -> list[str]:
+def chosen(run: Run, asked: Sequence[str]) -> list[str]:
     """Those asked for, or else the run's own suite's."""
     return [name for name in _RULE_SETS if name in (asked or [f"mlperf-{run.facts.suite_name}"])]
 
 
 def audit_run(evidence: Evidence, asked: Sequence[str]) -> list[RuleCheck]:
     checks = []
-    for name in _chosen(evidence.run, asked):
+    for name in chosen(evidence.run, asked):
         for number, rule, (verdict, said) in _RULE_SETS[name](evidence):
             if evidence.report.simulated and verdict == "pass":
                 verdict, said = "unknown", f"the readings are simulated; {said}"
@@ -34,7 +34,7 @@ def audit_set(
     runs: Sequence[Run], reports: Sequence[RunReport], asked: Sequence[str]
 ) -> list[RuleCheck]:
     """The rules that are about the runs together."""
-    if not any("mlperf-training" in _chosen(run, asked) for run in runs):
+    if not any("mlperf-training" in chosen(run, asked) for run in runs):
         return []
     rulings = training.audit_set(runs, reports)
     return [RuleCheck("mlperf-training", number, rule, *found) for number, rule, found in rulings]

@@ -5,13 +5,11 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from msgspec.structs import astuple
-
 from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.accounting.meters import Feed, Meter, read_meters
 from joulemesh_collector.analysis.accounting.presence import STAMP_S
 from joulemesh_collector.analysis.integrate.curve import Span
-from joulemesh_collector.analysis.integrate.sampling_error import Doubt, misplaced_j
+from joulemesh_collector.analysis.integrate.sampling_error import misplaced_j
 from joulemesh_collector.analysis.uncertainty.accuracy import accuracy_of, supply_loss
 from joulemesh_collector.model.report import Basis, Uncertainty, UncertaintyTerm
 
@@ -79,11 +77,13 @@ class Budget:
         return max(0.0, joules - half_j), joules + half_j + sum(map(self.term, UPWARD))
 
     def describe(self) -> Uncertainty:
-        present = {name for (name, _), joules in self.groups.items() if joules}
+        present: dict[str, float] = {}
+        for (name, _), joules in self.groups.items():
+            present[name] = math.hypot(present.get(name, 0.0), joules)
         terms = [
-            UncertaintyTerm(name, self.term(name), self._basis(name), name in UPWARD)
+            UncertaintyTerm(name, present[name], self._basis(name), name in UPWARD)
             for name in _REMEDIES
-            if name in present
+            if present.get(name)
         ]
         terms.sort(key=lambda term: -term.half_width_j)
         largest = terms[0].name if terms else None
@@ -143,44 +143,58 @@ def of_gpus_in_split(account: Account, moved_j: float) -> Budget:
 
 
 def of_meters(account: Account, meters: Iterable[Meter], spans: Sequence[Span]) -> Budget:
-    budget, device = Budget(), account.device
+    budget = Budget()
+    add_meters(budget, account, meters, spans)
+    return budget
+
+
+def add_meters(
+    budget: Budget, account: Account, meters: Iterable[Meter], spans: Sequence[Span]
+) -> None:
+    device, groups = account.device, budget.groups
     share, bound_s = device.share, device.clock_bound_s
-    budget.pod_edges = device.visits is not None and bound_s is not None and bound_s < 2 * STAMP_S
-
-    def add(term: str, joules: float, group: object = None) -> None:
-        if joules:
-            budget.groups[term, group] += joules
-
+    budget.pod_edges |= device.visits is not None and bound_s is not None and bound_s < 2 * STAMP_S
+    extrapolation = supply = disagreement = edges = gaps = frozen = standstill = clock = 0.0
     for meter in meters:
         counted = meter in account.counted
         accuracy, basis = accuracy_of(meter, device.spec, counted=counted)
         joules, gain = share * meter.energy_j, 1.0
         if counted and (correction := account.correction):
             accuracy, joules, gain = correction.fit.accuracy, account.energy_j, account.gain
-            add("extrapolation", share * correction.extrapolation_j)
+            extrapolation += share * correction.extrapolation_j
         elif counted:
-            add("supply", supply_loss(meter, device.spec) * joules)
-        # Like meters share their error, so it does not average away over a cluster.
-        add(
-            "meter",
-            accuracy * joules,
-            (device.role, meter.channel.boundary if meter.part else None),
-        )
+            supply += supply_loss(meter, device.spec) * joules
+        if gain_j := accuracy * joules:
+            # Like meters share their error, so it does not average away over a cluster.
+            groups["meter", (device.role, meter.channel.boundary if meter.part else None)] += gain_j
         budget.bases.add(basis)
-        add("gaps", joules * (1 - 1 / meter.scale))
-        add("disagreement", share * account.disputed_j.get(meter, 0.0))
+        gaps += joules * (1 - 1 / meter.scale)
+        disagreement += share * account.disputed_j.get(meter, 0.0)
         weight = share * gain * meter.scale
         for feed in meter.feeds:
-            for term, error_j in zip(Doubt.__struct_fields__, astuple(feed.doubt), strict=True):
-                if error_j:
-                    phase = _sampling_phase(feed) if term == "sampling" else None
-                    add(term, weight * error_j, phase)
-            assumed_s = _FILE_CLOCK_S if feed.series.from_file else _UNALIGNED_CLOCK_S
-            if bound_s is None:
+            doubt, off_s = feed.doubt, bound_s
+            if doubt.sampling:
+                groups["sampling", _sampling_phase(feed)] += weight * doubt.sampling
+            edges += weight * doubt.edges
+            gaps += weight * doubt.gaps
+            frozen += weight * doubt.frozen
+            standstill += weight * doubt.standstill
+            if off_s is None:
                 budget.assumed.add("clock")
-            off_s = assumed_s if bound_s is None else bound_s
-            add("clock", weight * misplaced_j(feed.series, spans, off_s))
-    return budget
+                off_s = _FILE_CLOCK_S if feed.series.from_file else _UNALIGNED_CLOCK_S
+            clock += weight * misplaced_j(feed.series, spans, off_s)
+    for term, joules in (
+        ("extrapolation", extrapolation),
+        ("supply", supply),
+        ("disagreement", disagreement),
+        ("edges", edges),
+        ("gaps", gaps),
+        ("frozen", frozen),
+        ("standstill", standstill),
+        ("clock", clock),
+    ):
+        if joules:
+            groups[term, None] += joules
 
 
 def _sampling_phase(feed: Feed) -> int:

@@ -13,27 +13,29 @@ from joulemesh_collector.model.report import Energy
 _SYSTEMATIC = ("meter", "declared")
 
 
-def budgets(
-    accounts: Sequence[Account],
-    of_devices: Mapping[str, Budget],
-    spans: Sequence[Span],
-    own_gpus: Sequence[str],
-) -> dict[str, Budget]:
+def no_budgets() -> dict[str, Budget]:
     """For the total, and for every other energy that work is set against, by its field."""
+    fields = "total_j", "by_role_j.storage", "own_gpus_j", "by_part_j.gpu", "by_part_j.drive"
+    return {name: Budget() for name in fields}
 
-    def of_parts(boundary: str) -> Budget:
-        return budget.combined(budget.of_meters(a, a.parts_of(boundary), a.spans) for a in accounts)
 
-    each = [(account, of_devices[account.device.name]) for account in accounts]
-    own = [budget.of_meters(a, gpus.named(a, own_gpus), spans) for a in accounts]
-    own += [budget.of_meters(a, [m], when) for a in accounts if a.held for m, when in a.held.own]
-    return {
-        "total_j": budget.combined(one for account, one in each if account.counts),
-        "by_role_j.storage": budget.combined(one for a, one in each if a.device.role == "storage"),
-        "own_gpus_j": budget.combined(own),
-        "by_part_j.gpu": of_parts("gpu"),
-        "by_part_j.drive": of_parts("drive"),
-    }
+def add_device(
+    budgets: Mapping[str, Budget], account: Account, spans: Sequence[Span], own_gpus: Sequence[str]
+) -> Budget:
+    """Gives the device's own."""
+    whole = budget.of_account(account, account.spans)
+    if account.counts:
+        budgets["total_j"].add(whole)
+    if account.device.role == "storage":
+        budgets["by_role_j.storage"].add(whole)
+    if named := gpus.named(account, own_gpus):
+        budget.add_meters(budgets["own_gpus_j"], account, named, spans)
+    for meter, when in account.held.own if account.held else ():
+        budget.add_meters(budgets["own_gpus_j"], account, [meter], when)
+    for boundary in "gpu", "drive":
+        parts = account.parts_of(boundary)
+        budget.add_meters(budgets[f"by_part_j.{boundary}"], account, parts, account.spans)
+    return whole
 
 
 def add_baseline(energy: Energy, duration_s: float, idle: Energy, idle_s: float) -> None:

@@ -3,8 +3,6 @@
 from collections.abc import Iterator
 from operator import add
 
-import numpy as np
-
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import Run
 from joulemesh_collector.model.trace import DeviceClock
@@ -12,8 +10,6 @@ from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.query.delivery import Supplier
 
 _Described = list[tuple[Supplier, DeviceClock]]
-_FEW_EDGES = 8
-"""Up to this many are quicker one by one than as an array."""
 
 
 def clocks_and_findings(
@@ -69,15 +65,12 @@ def _describe(supplier: Supplier, edges: list[int], placer: Placer) -> DeviceClo
     if not clock.exchanged:
         return DeviceClock(None, None)
     first_ns, last_ns = supplier.first_ns, supplier.last_ns
-    stamps = [clock.to_stamp(min(max(edge, first_ns), last_ns)) for edge in edges[:_FEW_EDGES]]
+    stamps = clock.to_stamps([min(max(edge, first_ns), last_ns) for edge in edges])
     start, line_ns = stamps[0], clock.to_line(stamps[0])
     offset_s = (start + clock.wall.shift_at(start) - line_ns - placer.wall.shift_at(line_ns)) / 1e9
-    readings_s = [clock.bound_s(stamp) for stamp in stamps]
-    if rest := edges[_FEW_EDGES:]:
-        bounds_s = clock.bounds_s(clock.to_stamps(np.clip(rest, first_ns, last_ns)))
-        readings_s += [None] if bounds_s is None else bounds_s.tolist()
+    readings_s = clock.bounds_s(stamps)
     marks_s = [placer.edge_bound_s(edge, supplier.stream.key) for edge in edges]
-    if None in readings_s or None in marks_s:
+    if readings_s is None or None in marks_s:
         return DeviceClock(offset_s, None)
     return DeviceClock(offset_s, max(map(add, readings_s, marks_s)))
 

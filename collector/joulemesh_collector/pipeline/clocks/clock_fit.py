@@ -1,10 +1,14 @@
 """Places an agent's clock on the collector's line, from four-stamp exchanges."""
 
 from bisect import bisect_left, bisect_right
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from functools import cached_property
 from itertools import chain
+from typing import NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from joulemesh_collector.model.trace import Floats, Stamps
 from joulemesh_collector.store.interface import ClockExchange
@@ -14,10 +18,16 @@ DRIFT_LIMIT = 500e-6
 _DRIFT_MEASURABLE = 20e-6
 
 
-def _lower_quartile(values: Floats) -> float:
-    ordered, (index, quarters) = np.sort(values), divmod(len(values) - 1, 4)
-    low: float = ordered.item(index)
-    return low + (ordered.item(index + 1) - low) * quarters / 4 if quarters else low
+class _Fit(NamedTuple):
+    """In seconds since the first exchange was sent, and since the offset that it showed."""
+
+    at: Floats
+    good_at: Floats
+    """Of the exchanges of least delay."""
+    good_offset: Floats
+    drift: float
+    cones: Floats
+    """For each place among the exchanges, the tightest limits before and after it: lower, upper."""
 
 
 class ClockFit:
@@ -34,28 +44,23 @@ class ClockFit:
     def __init__(self, exchanges: Sequence[ClockExchange], doubts_s: Sequence[float] = ()) -> None:
         self._stamp_0 = exchanges[0].sent_ns
         self._offset_0 = exchanges[0].received_ns - exchanges[0].sent_ns
-        table = np.fromiter(chain.from_iterable(exchanges), np.int64).reshape(len(exchanges), -1)
-        middle_ns = (table[:, 0] + table[:, 3]) // 2
-        order = middle_ns.argsort(kind="stable")
-        sent, received, answered, returned, _ = table.take(order, axis=0).T
-        self._at = at = (middle_ns[order] - self._stamp_0) / 1e9
-        low = (answered - returned - self._offset_0) / 1e9
-        high = (received - sent - self._offset_0) / 1e9
-        slack = np.abs(returned - sent) * (DRIFT_LIMIT / 2e9)
-        if doubts_s:
-            slack += np.array(doubts_s)[order]
-        half, middle = np.maximum(np.abs(high - low) / 2, 1e-6), (low + high) / 2
-        good = half <= 3 * _lower_quartile(half)
-        self._good_at, self._good_offset = good_at, offset = at[good], middle[good]
-        self.drift = self._fit_drift(half[good])
-        low, high = low - slack, high + slack
-        self._earlier, self._later = _cones(at, np.array((-low, high)))
-        # An estimate that meets every exchange, and is nowhere steeper than the limit, is allowed.
-        met = self._straight(at)
-        steep = np.abs(offset[1:] - offset[:-1]) > DRIFT_LIMIT * (good_at[1:] - good_at[:-1])
-        self._confined = bool(
-            np.count_nonzero(steep) or np.count_nonzero((met < low) | (high < met))
+        self._unfitted: tuple[Stamps, Sequence[float]] | None = (
+            np.fromiter(chain.from_iterable(exchanges), np.int64).reshape(len(exchanges), -1),
+            doubts_s,
         )
+
+    @staticmethod
+    def together(fits: Iterable["ClockFit"]) -> None:
+        """Works them out now, which is many times quicker than each when it is first asked."""
+        alike = defaultdict(list)
+        for each in fits:
+            if each._unfitted:
+                table, doubts_s = each._unfitted
+                alike[len(table), len(doubts_s)].append((each, table, doubts_s))
+        for own in alike.values():
+            owners, tables, doubts = zip(*own, strict=True)
+            for each, fit in zip(owners, _fitted(np.array(tables), np.array(doubts)), strict=True):
+                each._fit, each._unfitted = fit, None
 
     def to_line(self, stamp_ns: int) -> int:
         offset_s = self._estimate_at((stamp_ns - self._stamp_0) / 1e9)
@@ -83,63 +88,85 @@ class ClockFit:
         base_ns = stamp_ns + self._offset_0
         return base_ns + round(low * 1e9), base_ns + round(high * 1e9)
 
-    def _fit_drift(self, half: Floats) -> float:
-        at, offset = self._good_at, self._good_offset
-        if half.max() > _DRIFT_MEASURABLE * (at[-1] - at[0]):
-            return 0.0
-        weights = 1 / half**2
-        at = at - weights.dot(at) / weights.sum()
-        weights *= at
-        slope = float(weights.dot(offset - offset[0]) / weights.dot(at))
-        return max(-DRIFT_LIMIT, min(slope, DRIFT_LIMIT))
-
-    def _straight(self, at: Floats) -> Floats:
-        """Straight between the exchanges of least delay, and on at the fitted drift past them."""
-        straight: Floats = np.interp(at, self._good_at, self._good_offset)
-        if self.drift:
-            within = np.minimum(np.maximum(at, self._good_at[0]), self._good_at[-1])
-            straight += self.drift * (at - within)
-        return straight
+    @cached_property
+    def _fit(self) -> _Fit:
+        self.together([self])
+        return self._fit
 
     def _estimate(self, at: Floats) -> Floats:
-        estimate = self._straight(at)
-        if self._confined:
-            low, high = self._allowed(at)
-            # Exchanges that contradict each other (a paused virtual machine) allow nothing.
-            np.clip(estimate, low, high, out=estimate, where=low <= high)
-        return estimate
+        """Straight between the exchanges of least delay, and on at the fitted drift past them."""
+        _, times, offsets, drift, _ = self._fit
+        estimate: Floats = np.interp(at, times, offsets)
+        estimate += drift * (at - np.minimum(np.maximum(at, times[0]), times[-1]))
+        low, high = self._allowed(at)
+        # Exchanges that contradict each other (a paused virtual machine) allow nothing.
+        return np.clip(estimate, low, high, out=estimate, where=low <= high)
 
     def _estimate_at(self, at: float) -> float:
-        times, offsets = self._good_at.data, self._good_offset.data
+        fit = self._fit
+        times, offsets, slope = fit.good_at.data, fit.good_offset.data, fit.drift
         after = bisect_right(times, at)
-        before, slope = max(after - 1, 0), self.drift
+        before = after - 1 if after else 0
         if 0 < after < len(times):
             slope = (offsets[after] - offsets[before]) / (times[after] - times[before])
         estimate: float = slope * (at - times[before]) + offsets[before]
-        if self._confined:
-            low, high = self._allowed_at(at)
-            if low <= high:
-                return min(max(estimate, low), high)
-        return estimate
+        low, high = self._allowed_at(at)
+        return estimate if low <= estimate <= high or low > high else min(max(estimate, low), high)
 
     def _allowed(self, at: Floats) -> tuple[Floats, Floats]:
         """Above, the least of `high + DRIFT_LIMIT * distance` over all exchanges; below likewise."""
-        index, slope = self._at.searchsorted(at), DRIFT_LIMIT * at
-        low, high = np.minimum(self._earlier[:, index] + slope, self._later[:, index] - slope)
+        cones, slope = (
+            self._fit.cones.take(self._fit.at.searchsorted(at), axis=0).T,
+            DRIFT_LIMIT * at,
+        )
+        low, high = np.minimum(cones[:2] + slope, cones[2:] - slope)
         return -low, high
 
     def _allowed_at(self, at: float) -> tuple[float, float]:
-        index, slope = bisect_left(self._at.data, at), DRIFT_LIMIT * at
-        earlier, later = self._earlier.item, self._later.item
-        return (
-            -min(earlier(0, index) + slope, later(0, index) - slope),
-            min(earlier(1, index) + slope, later(1, index) - slope),
-        )
+        fit, slope = self._fit, DRIFT_LIMIT * at
+        low, high, next_low, next_high = fit.cones[bisect_left(fit.at.data, at)].tolist()
+        return -min(low + slope, next_low - slope), min(high + slope, next_high - slope)
 
 
-def _cones(at: Floats, limits: Floats) -> tuple[Floats, Floats]:
-    """For each place among the exchanges, the tightest limits of those before it and after it."""
-    slope, cones = DRIFT_LIMIT * at, np.full((2, len(limits), len(at) + 1), np.inf)
-    np.minimum.accumulate(limits - slope, axis=1, out=cones[0, :, 1:])
-    np.minimum.accumulate((limits + slope)[:, ::-1], axis=1, out=cones[1, :, -2::-1])
-    return cones[0], cones[1]
+def _fitted(tables: Stamps, doubts_s: Floats) -> Iterator[_Fit]:
+    """Of clocks that have as many exchanges each."""
+    stamp_0, offset_0 = tables[:, :1, 0], tables[:, :1, 1] - tables[:, :1, 0]
+    middle_ns = (tables[..., 0] + tables[..., 3]) // 2
+    order = np.arange(len(tables))[:, None], middle_ns.argsort(kind="stable")
+    sent, received, answered, returned, _ = tables[order].transpose(2, 0, 1)
+    at = (middle_ns[order] - stamp_0) / 1e9
+    low, high = (answered - returned - offset_0) / 1e9, (received - sent - offset_0) / 1e9
+    half, middle = np.maximum(np.abs(high - low) / 2, 1e-6), (low + high) / 2
+    good = half <= 3 * _lower_quartile(half)
+    slack = np.abs(returned - sent) * (DRIFT_LIMIT / 2e9) + (
+        doubts_s[order] if doubts_s.size else 0
+    )
+    limits, slope = np.stack((slack - low, slack + high), axis=2), DRIFT_LIMIT * at[..., None]
+    cones = np.full((len(at), at.shape[1] + 1, 4), np.inf)
+    np.minimum.accumulate(limits - slope, axis=1, out=cones[:, 1:, :2])
+    np.minimum.accumulate((limits + slope)[:, ::-1], axis=1, out=cones[:, -2::-1, 2:])
+    for row, drift in enumerate(_drifts(at, middle, half, good).tolist()):
+        kept = good[row]
+        yield _Fit(at[row], at[row][kept], middle[row][kept], drift, cones[row])
+
+
+def _lower_quartile(values: Floats) -> Floats:
+    ordered, (index, quarters) = np.sort(values), divmod(values.shape[1] - 1, 4)
+    low, above = ordered[:, index, None], ordered[:, index + bool(quarters), None]
+    quartile: Floats = low + (above - low) * quarters / 4
+    return quartile
+
+
+def _drifts(at: Floats, offset: Floats, half: Floats, good: NDArray[np.bool_]) -> Floats:
+    """0 where the good exchanges lie too close together to show one."""
+    apart_s = at.max(axis=1, where=good, initial=-np.inf) - at.min(
+        axis=1, where=good, initial=np.inf
+    )
+    shows, weights = (half * good).max(axis=1) <= _DRIFT_MEASURABLE * apart_s, good / half**2
+    at, offset = (
+        each - (weights * each).sum(axis=1, keepdims=True) / weights.sum(axis=1, keepdims=True)
+        for each in (at, offset)
+    )
+    rise, run = (weights * at * offset).sum(axis=1), (weights * at * at).sum(axis=1)
+    slopes: Floats = np.divide(rise, run, out=np.zeros(len(at)), where=shows)
+    return slopes.clip(-DRIFT_LIMIT, DRIFT_LIMIT)

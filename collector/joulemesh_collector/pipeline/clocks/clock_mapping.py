@@ -1,10 +1,10 @@
 """Puts the stamps of stored streams and marks on one line."""
 
 from collections import defaultdict
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from functools import cached_property
-from itertools import product
+from itertools import repeat
 from typing import NamedTuple, Self
 
 from joulemesh_collector.model.marks import phases_of
@@ -20,6 +20,7 @@ from joulemesh_proto.v1.marks_pb2 import LogRead
 
 _ROUGH_NS = 30 * 10**9
 """Exchanges are fetched with a few on each side, which makes up for a guess that is this far off."""
+_AT_ONCE = 128
 
 
 class Placed(NamedTuple):
@@ -90,21 +91,36 @@ class Placer:
         return dict(found)
 
     def clock(self, stream: Stream, window: Window) -> StreamClock:
-        store, (start_ns, end_ns) = self._store, window
-        sources, asked = [stream.key], list[Window]()
+        return self._corrected(stream, window, self._guessed(stream, window))
+
+    def clocks(self, streams: Sequence[Stream], window: Window) -> Iterator[StreamClock]:
+        for first in range(0, len(streams), _AT_ONCE):
+            some = streams[first : first + _AT_ONCE]
+            guessed = [self._guessed(stream, window) for stream in some]
+            ClockFit.together(each.fit for each in guessed if each.fit)
+            yield from map(self._corrected, some, repeat(window), guessed)
+
+    def _guessed(self, stream: Stream, window: Window) -> StreamClock:
+        store, (start_ns, end_ns), sources = self._store, window, [stream.key]
         guess_ns = None if stream.origin.run_id else store.stamp_near(stream.key, start_ns)
         if guess_ns is None:
             if not (sources := _exchangers(store, stream)):
                 return self._by_wall(stream, start_ns)
             guess_ns = store.stamp_near(sources[0], start_ns) or 0
-        # The guess ignores epochs, whose lines may lie hours apart.
-        for _ in range(3):
-            asked.append((guess_ns, guess_ns + end_ns - start_ns))
-            clock = _fitted(store, self.home, stream, sources, *asked)
-            fetched_ns, guess_ns = guess_ns, clock.to_stamp(start_ns)
-            if abs(guess_ns - fetched_ns) < _ROUGH_NS:
-                break
-        return clock
+        return _fitted(store, self.home, stream, sources, (guess_ns, guess_ns + end_ns - start_ns))
+
+    def _corrected(self, stream: Stream, window: Window, clock: StreamClock) -> StreamClock:
+        """The guess ignores epochs, whose lines may lie hours apart."""
+        sources, asked, *_ = clock.basis
+        if (
+            not 0 < len(asked) < 3
+            or abs((since := clock.to_stamp(window[0])) - asked[-1][0]) < _ROUGH_NS
+        ):
+            return clock
+        again = since, since + window[1] - window[0]
+        return self._corrected(
+            stream, window, _fitted(self._store, self.home, stream, sources, *asked, again)
+        )
 
     def from_collector(self, line_ns: int) -> int:
         if self.own_streams:
@@ -299,16 +315,17 @@ def _nearest_epoch(store: Store, sources: list[int], stamp_ns: int) -> int:
 
 
 def _fitted(
-    store: Store, home: HomeLine, stream: Stream, sources: list[int], *asked: Window
+    store: Store, home: HomeLine, stream: Stream, sources: Sequence[int], *asked: Window
 ) -> StreamClock:
     """To the exchanges around the last of these stamps. Those before it led to that one."""
     exchanges = [exchange for key in sources for exchange in store.exchanges(key, *asked[-1])]
     doubts_s: list[float] | None = []
-    if {each.epoch for each in exchanges} - {0, home.epoch}:
+    own = 0, home.epoch
+    if carried := [(each.epoch, each.received_ns) for each in exchanges if each.epoch not in own]:
         exchanges, doubts_s = _carried(home, exchanges)
     first, wall = exchanges[0], WallMap(store.wall_pairs(stream.key))
     reach = first.received_ns, exchanges[-1].received_ns
-    basis = Basis(tuple(product(sources, asked)), reach)
+    basis = Basis(tuple(sources), asked, reach, tuple(carried))
     fit, shift_ns = ClockFit(exchanges, doubts_s or ()), first.received_ns - first.sent_ns
     return StreamClock(wall, shift_ns, fit, basis, bounded=doubts_s is not None)
 

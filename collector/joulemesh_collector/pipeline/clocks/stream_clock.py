@@ -1,9 +1,12 @@
 """Converts between one stream's stamps and the line."""
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
+
 from joulemesh_collector.model.run import Window
-from joulemesh_collector.model.trace import Floats, Stamps
+from joulemesh_collector.model.trace import Stamps
 from joulemesh_collector.pipeline.clocks.clock_fit import ClockFit
 from joulemesh_collector.pipeline.clocks.timebase import WallMap
 from joulemesh_proto.layouts import STAMP_LIMIT_NS
@@ -12,13 +15,18 @@ from joulemesh_proto.layouts import STAMP_LIMIT_NS
 class Basis(NamedTuple):
     """The stored exchanges that a clock was fitted to."""
 
-    asked: tuple[tuple[int, Window], ...] = ()
-    """Streams, and the stamps for which `Store.exchanges` gives them."""
+    streams: tuple[int, ...] = ()
+    asked: tuple[Window, ...] = ()
+    """The stamps for which `Store.exchanges` gives them."""
     reach: tuple[int, ...] = ()
     """When the first and the last came, on the line."""
+    carried: tuple[tuple[int, int], ...] = ()
+    """The epochs and times of those that came on another line."""
 
 
 _NO_BASIS = Basis()
+_FEW = 8
+"""Up to this many stamps are quicker one by one than as an array."""
 
 
 class StreamClock:
@@ -37,11 +45,11 @@ class StreamClock:
         self.exchanged = fit is not None
         self.basis = basis
         self._shift_ns = _in_range(shift_ns)
-        self._fit = fit
+        self.fit = fit
         self._bounded = bounded
 
     def place(self, stamps_ns: Stamps) -> Stamps:
-        return self._fit.place(stamps_ns) if self._fit else stamps_ns + self._shift_ns
+        return self.fit.place(stamps_ns) if self.fit else stamps_ns + self._shift_ns
 
     def to_line(self, stamp_ns: int) -> int:
         return _in_range(self._placed(_in_range(stamp_ns)))
@@ -53,20 +61,26 @@ class StreamClock:
             stamp_ns += line_ns - self._placed(stamp_ns)
         return _in_range(stamp_ns)
 
-    def to_stamps(self, line_ns: Stamps) -> Stamps:
-        stamps_ns = line_ns - self._shift_ns
+    def to_stamps(self, line_ns: Sequence[int]) -> list[int]:
+        if len(line_ns) <= _FEW:
+            return [self.to_stamp(each) for each in line_ns]
+        stamps_ns = (wanted_ns := np.array(line_ns)) - self._shift_ns
         for _ in range(2):
-            stamps_ns += line_ns - self.place(stamps_ns)
-        return stamps_ns
+            stamps_ns += wanted_ns - self.place(stamps_ns)
+        return list(stamps_ns.tolist())
 
-    def bounds_s(self, stamps_ns: Stamps) -> Floats | None:
-        return self._fit.bounds_s(stamps_ns) if self._fit and self._bounded else None
+    def bounds_s(self, stamps_ns: Sequence[int]) -> list[float] | None:
+        if not (self.fit and self._bounded):
+            return None
+        if len(stamps_ns) <= _FEW:
+            return [self.fit.bound_s(each) for each in stamps_ns]
+        return list(self.fit.bounds_s(np.array(stamps_ns)).tolist())
 
     def bound_s(self, stamp_ns: int) -> float | None:
-        return self._fit.bound_s(stamp_ns) if self._fit and self._bounded else None
+        return self.fit.bound_s(stamp_ns) if self.fit and self._bounded else None
 
     def _placed(self, stamp_ns: int) -> int:
-        return self._fit.to_line(stamp_ns) if self._fit else stamp_ns + self._shift_ns
+        return self.fit.to_line(stamp_ns) if self.fit else stamp_ns + self._shift_ns
 
 
 def _in_range(at_ns: int) -> int:

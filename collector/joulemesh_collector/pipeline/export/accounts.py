@@ -16,5 +16,7 @@ def by_family(about: Recording, traces_of: TracesOf) -> Iterator[list[Account]]:
     run = about.run
     spans, span = counted_power.spans_of(run.performance, run), counted_power.whole_span(run)
     for family in families(run.members()):
-        gathered = (devices.of_run(about, name, traces_of(name)) for name in family)
+        gathered = (
+            devices.of_run(about, about.run.members()[name], traces_of(name)) for name in family
+        )
         yield counted_power.settled([checked(each, span)[0] for each in gathered], spans)

@@ -82,7 +82,7 @@ class TrainingExport:
     ) -> tuple[ExportedRun, Submitted]:
         recording, tally = run.recording, Tally(run.recording.run)
         tally.add_all(recording, streamed.begin())
-        report = report_tally(replace(streamed.about(), run=recording.run), tally, ())
+        report = report_tally(replace(streamed.about(), run=recording.run), tally)
         accounts = [each.as_metered() for each in tally.phases[PERFORMANCE].accounts.values()]
         placed = _placed(accounts)
         if not any(account.counted and kind == "node" for account, _, kind in placed):

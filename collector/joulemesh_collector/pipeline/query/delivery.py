@@ -43,11 +43,10 @@ def suppliers(
     wanted = None if placer.own_streams else set(devices)
     streams = placer.own_streams or store.device_streams(list(devices))
     by_agent: dict[str, list[tuple[int, int, Stream, StreamClock]]] = defaultdict(list)
-    for stream in streams:
-        if stream.first_ns is not None and stream.last_ns is not None:
-            clock = placer.clock(stream, span)
-            lived = clock.to_line(stream.first_ns), clock.to_line(stream.last_ns)
-            by_agent[stream.origin.agent].append((*lived, stream, clock))
+    streams = [each for each in streams if each.first_ns is not None and each.last_ns is not None]
+    for stream, clock in zip(streams, placer.clocks(streams, span), strict=True):
+        lived = clock.to_line(stream.first_ns or 0), clock.to_line(stream.last_ns or 0)
+        by_agent[stream.origin.agent].append((*lived, stream, clock))
     start, end = span
     found = []
     for lives in by_agent.values():

@@ -5,8 +5,6 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from itertools import islice, pairwise
 
-import numpy as np
-
 from joulemesh_collector.analysis.accounting import nesting
 from joulemesh_collector.analysis.accounting.account import Account, Device, account
 from joulemesh_collector.analysis.integrate.curve import Span
@@ -154,7 +152,7 @@ class Readings:
         return not begun and self._own_phases.keys().isdisjoint(reader.supplier.devices)
 
     def _roll(self, readers: Sequence[Reader], phases: Phases) -> None:
-        edges_ns = np.array([edge for windows in phases for window in windows for edge in window])
+        edges_ns = [edge for windows in phases for window in windows for edge in window]
         found = {reader: reader.rollups(edges_ns) for reader in readers}
         spans = [[seconds_since(self._window[0], each) for each in windows] for windows in phases]
         made = iter(

@@ -55,7 +55,7 @@ class Reader:
         """With every reading."""
         return [each for each in self._decoded({}) if isinstance(each, Trace)]
 
-    def rollups(self, edges_ns: Stamps) -> dict[int, rollups.Gathered]:
+    def rollups(self, edges_ns: Sequence[int]) -> dict[int, rollups.Gathered]:
         """By layout. The edges are on the line."""
         if not any(rollups.applies(layout) for layout in self.layouts.values()):
             return {}

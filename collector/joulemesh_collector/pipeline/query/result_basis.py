@@ -83,21 +83,22 @@ def take(store: Store, run: Run, placer: Placer, seen: Outset, found: Sequence[S
     for supplier in found:
         if (stream := unread.pop(supplier.stream.key, None)) is None:
             continue
-        margin_ns = round(margin_s(supplier.layouts.values()) * 1e9) + _SLACK_NS
-        start_ns, end_ns = map(supplier.clock.to_stamp, run.span)
-        exchanges = store.exchanges(stream.key, start_ns - _SLACK_NS, end_ns + _SLACK_NS)
-        if not exchanges:
+        if stream.key not in supplier.clock.basis.streams:
             borrowing.add(stream.origin.agent)
             continue
+        margin_ns = round(margin_s(supplier.layouts.values()) * 1e9) + _SLACK_NS
         clocked[stream.origin.agent] = max(margin_ns, clocked.get(stream.origin.agent, 0))
-        for each in exchanges:
-            if each.epoch != placer.home.epoch:
-                carried[each.epoch].append(each.received_ns)
-        # Its clock is fitted to that many exchanges after the run, and to no later ones.
-        after = [each.sent_ns for each in exchanges if each.sent_ns > end_ns + _SLACK_NS]
-        delivered_ns = (stream.last_ns or 0) - margin_ns
-        if len(after) >= EXCHANGES_AROUND and after[-1] < delivered_ns:
-            cursors[stream.origin.spool_id] = None
+        start_ns, end_ns = map(supplier.clock.to_stamp, run.span)
+        met, delivered_ns = list(supplier.clock.basis.carried), (stream.last_ns or 0) - margin_ns
+        if delivered_ns > end_ns + _SLACK_NS:
+            exchanges = store.exchanges(stream.key, start_ns - _SLACK_NS, end_ns + _SLACK_NS)
+            met += [(e.epoch, e.received_ns) for e in exchanges if e.epoch != placer.home.epoch]
+            # Its clock is fitted to that many exchanges after the run, and to no later ones.
+            after = [each.sent_ns for each in exchanges if each.sent_ns > end_ns + _SLACK_NS]
+            if len(after) >= EXCHANGES_AROUND and after[-1] < delivered_ns:
+                cursors[stream.origin.spool_id] = None
+        for epoch, at_ns in met:
+            carried[epoch].append(at_ns)
     clocked = {agent: margin_ns for agent, margin_ns in clocked.items() if agent not in borrowing}
     for stream in unread.values():
         if not stream.final and _began_later(stream, run, placer, clocked):

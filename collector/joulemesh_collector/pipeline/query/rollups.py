@@ -39,7 +39,7 @@ class Gathered(NamedTuple):
     stored: list[bytes]
     tables: list[columns.Table]
     """The readings that have no rollup yet."""
-    edges_ns: Stamps
+    edges_ns: Sequence[int]
 
 
 def of_table(layout: readings_pb2.Layout, table: columns.Table) -> bytes:

@@ -92,9 +92,13 @@ class Loading:
         if self.imported:
             return report_run(self.streamed().whole(), rules, watcher, timeline=timeline)
         tally = Tally(
-            self.about.run, watcher, timeline=timeline, wall_shift_ns=self.about.wall_shift_ns
+            self.about.run,
+            rules,
+            watcher,
+            timeline=timeline,
+            wall_shift_ns=self.about.wall_shift_ns,
         )
-        return report_tally(self.with_findings(self.add_up(tally)), tally, rules)
+        return report_tally(self.with_findings(self.add_up(tally)), tally)
 
     def add_up(self, tally: Tally) -> list[Reader]:
         run = self.about.run

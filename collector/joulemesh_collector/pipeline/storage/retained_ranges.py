@@ -98,7 +98,7 @@ class Spared:
                 self._spare_successor(supplier.stream)
         for basis in needed:
             self._spare_exchanges(basis)
-            self.streams.update(stream for stream, _ in basis.asked)
+            self.streams.update(basis.streams)
         marked = placer.edges.keys() - {placer.from_collector(self._now_ns)}
         times = [*run.span, *marked, *(at for basis in needed for at in basis.reach)]
         self._spare_ties(placer, (min(times), max(times)))
@@ -116,8 +116,8 @@ class Spared:
             self.streams.add(min(later)[1])
 
     def _spare_exchanges(self, basis: Basis) -> None:
-        for stream, stamps in basis.asked:
-            self.exchanges[stream].add(stamps)
+        for stream in basis.streams:
+            self.exchanges[stream].update(basis.asked)
 
     def _spare_ties(self, placer: Placer, window: Window) -> None:
         """The exchanges between collectors, which carry that time of their lines to the run's."""
