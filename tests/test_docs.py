@@ -124,7 +124,7 @@ def test_the_table_of_commands_has_exactly_the_commands():
 
 
 def test_the_table_of_routes_has_exactly_the_routes():
-    routes = make_app(None, None, None, None, None).routes
+    routes = make_app(None, None).routes
     served = {
         (method, re.sub("{.*}", "RUN", route.path))
         for route in routes

@@ -1,6 +1,5 @@
 """The collector's settings."""
 
-import os
 from pathlib import Path
 from typing import Annotated, NamedTuple
 
@@ -20,14 +19,6 @@ class TlsFiles(NamedTuple):
     key_file: str
     client_ca_file: str | None
     """If set, every client must show a certificate from this CA."""
-
-    def stamps(self) -> list[tuple[int, ...]]:
-        """They change whenever a file does. Empty while one is missing."""
-        try:
-            found = [os.stat(file) for file in self if file]
-        except OSError:
-            return []
-        return [(each.st_ino, each.st_size, each.st_mtime_ns, each.st_ctime_ns) for each in found]
 
 
 class CollectorConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):

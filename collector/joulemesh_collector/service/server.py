@@ -1,7 +1,6 @@
 """Starts and stops the collector's gRPC server and what it rests on."""
 
 import asyncio
-import errno
 import logging
 import socket
 from collections.abc import AsyncIterator
@@ -27,15 +26,14 @@ from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.jobs import mirroring, pod_runs
 from joulemesh_collector.service.jobs.background import in_background
 from joulemesh_collector.service.jobs.monitor import Monitor
-from joulemesh_collector.service.jobs.reporter import Reporter
 from joulemesh_collector.service.jobs.retaining import retain
 from joulemesh_collector.service.jobs.settling import settle_runs
 from joulemesh_collector.service.jobs.upkeep import keep_up
+from joulemesh_collector.service.listening import explained, listening
 from joulemesh_collector.store import Location, open_store
 from joulemesh_collector.store.interface import StoreError
 from joulemesh_collector.store.ownership import serving
 from joulemesh_proto import transport
-from joulemesh_proto.errors import JoulemeshError
 from joulemesh_proto.v1 import ingest_pb2_grpc, live_pb2_grpc, peers_pb2_grpc, runs_pb2_grpc
 
 log = logging.getLogger(__name__)
@@ -62,7 +60,6 @@ async def running_collector(config: CollectorConfig, location: Location) -> Asyn
         if isinstance(location, Path):
             stack.enter_context(serving(location))
         marking = stack.enter_context(closing(StoreThread(open_store(location), "runs")))
-        reporter = stack.enter_context(closing(Reporter(location)))
         line = Line(marking.store)
         marking.store.set_system(system.to_json())
         if config.influxdb:
@@ -76,7 +73,9 @@ async def running_collector(config: CollectorConfig, location: Location) -> Asyn
         if config.peers:  # Storing a tie must not hold up a run's edge.
             noting = stack.enter_context(closing(StoreThread(open_store(location), "ties")))
         peers = Peers(config, noting, line, ingest.flush)
-        runs = RunService(marking, line, reporter, peers.flush, system)
+        runs = stack.enter_context(
+            closing(RunService(location, marking, line, peers.flush, system))
+        )
         cursor = config.influxdb.cursor_file(location) if config.influxdb else None
         monitor = Monitor(location, system, cursor, line, marking, ingest.intake, ingest.hurry)
         stack.callback(monitor.close)
@@ -100,50 +99,36 @@ async def running_collector(config: CollectorConfig, location: Location) -> Asyn
         stack.push_async_callback(server.stop, _GRACE_S)
         stack.callback(ingest.end_streams)
         stack.push_async_callback(checks.enter_graceful_shutdown)
-        stack.callback(asyncio.create_task(gate.watch()).cancel)
-        stack.callback(asyncio.create_task(_watch_wall(marking, line)).cancel)
-        await stack.enter_async_context(in_background(peers.run()))
-        await stack.enter_async_context(in_background(keep_up(config, location, marking)))
-        await stack.enter_async_context(in_background(retain(config, location, marking, line)))
-        await stack.enter_async_context(in_background(settle_runs(location, marking, line)))
+        jobs = [gate.watch(), _watch_wall(marking, line), peers.run()]
+        jobs += keep_up(config, location, marking), retain(config, location, marking, line)
+        jobs.append(settle_runs(location, marking, line))
         if config.influxdb:
-            await stack.enter_async_context(mirroring.running(config.influxdb, system, location))
+            jobs.append(mirroring.keep_mirroring(config.influxdb, system, location))
+        await stack.enter_async_context(in_background(*jobs))
         if pods and api:
             watching = pod_runs.watching(api, pods, location, line, runs, peers.flush)
             await stack.enter_async_context(watching)
         if config.http:
-            from joulemesh_collector.service.http.browsing import Browsing
+            from joulemesh_collector.service.http.api import make_app
+            from joulemesh_collector.service.http.cluster_routes import ClusterRoutes
+            from joulemesh_collector.service.http.run_routes import RunRoutes
             from joulemesh_collector.service.http.server import serving_http
 
-            reading = stack.enter_context(closing(StoreThread(open_store(location), "browsing")))
-            browsing = stack.enter_context(closing(Browsing(location, reading, line)))
-            http_users = users if access.goes_by_user(config.http) else None
-            http = serving_http(config.http, config, runs, browsing, access, monitor, http_users)
-            await stack.enter_async_context(http)
+            by_user = access.goes_by_user(config.http)
+            routes = RunRoutes(runs, users if by_user else None, location, line)
+            stack.callback(routes.close)
+            app = make_app(ClusterRoutes(access, monitor, by_user=by_user), routes)
+            await stack.enter_async_context(serving_http(app, config.http, config, access))
         yield transport.join_address(host, port)
 
 
 def _bind(server: grpc.aio.Server, host: str, port: int, tls: grpc.ServerCredentials | None) -> int:
     address = transport.join_address(host, port)
-    try:
-        _try_binding(host, port)
+    # gRPC does not say why it cannot bind, and is content with one of a name's addresses.
+    with listening(host, port):
+        pass
+    with explained(host, port):
         return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-    except (OSError, RuntimeError) as error:
-        cause = (getattr(error, "strerror", None) or str(error)).partition(" (while")[0]
-        raise JoulemeshError(f"cannot listen on {address}: {cause}") from None
-
-
-def _try_binding(host: str, port: int) -> None:
-    """gRPC does not say why it cannot bind, and is content with one of a name's addresses."""
-    found = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)
-    failures = 0
-    for family, *_, target in found:
-        try:
-            socket.create_server(target, family=family).close()
-        except OSError as error:
-            failures += 1
-            if error.errno == errno.EADDRINUSE or failures == len(found):
-                raise
 
 
 async def _watch_wall(thread: StoreThread, line: Line) -> None:

@@ -23,6 +23,7 @@ from joulemesh_collector.pipeline.storage.outlook import Limits
 from joulemesh_collector.pipeline.storage.retention import prune
 from joulemesh_collector.service.config import CollectorConfig
 from joulemesh_collector.service.jobs import mirroring
+from joulemesh_collector.service.jobs.background import in_background
 from joulemesh_collector.store import open_store
 from joulemesh_collector.store.location import servers_at
 from joulemesh_proto import settings
@@ -514,7 +515,8 @@ def test_the_service_stays_away_as_long_as_it_is_asked_to(rig, caplog):
         return (429, {"Retry-After": "1.5"}, b"") if len(asked_s) == 1 else None
 
     async def serve(url):
-        async with mirroring.running(rig.config(url=url, interval_s=0.05), System(), rig.folder):
+        config = rig.config(url=url, interval_s=0.05)
+        async with in_background(mirroring.keep_mirroring(config, System(), rig.folder)):
             await asyncio.to_thread(wait_for, rig.values, "points", 60)
 
     with front(rig.influx, busy_once) as url:

@@ -5,7 +5,7 @@ import pytest
 
 from joulemesh_collector.analysis.report.build import build_report
 from joulemesh_collector.pipeline.clocks.timebase import Line
-from joulemesh_collector.pipeline.query import stored
+from joulemesh_collector.pipeline.query import results, stored
 from joulemesh_collector.pipeline.runs.importing import ImportBacklog
 from joulemesh_collector.pipeline.runs.run_registry import RunBook, UnknownRunError
 from joulemesh_collector.pipeline.storage.sink import StoreSink
@@ -58,7 +58,7 @@ def report(store, run_id, now_s=1000, **request):
 
 
 def awaited(store, run_id):
-    return stored.awaited_devices(store, runs_pb2.GetReportRequest(runs=[run_id]), ns(1000))
+    return results.awaited_devices(store, runs_pb2.GetReportRequest(runs=[run_id]), ns(1000))
 
 
 def split(run):

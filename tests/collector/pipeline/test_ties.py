@@ -10,7 +10,6 @@ from joulemesh_collector.pipeline.clocks.epochs import HomeLine
 from joulemesh_collector.pipeline.clocks.peer_exchanges import TieLog
 from joulemesh_collector.pipeline.clocks.timebase import Line
 from joulemesh_collector.pipeline.query import results, stored
-from joulemesh_collector.pipeline.runs import preflight
 from joulemesh_collector.pipeline.runs.run_registry import RunBook
 from joulemesh_collector.pipeline.storage import retention
 from joulemesh_collector.pipeline.storage.outlook import Limits
@@ -227,10 +226,10 @@ def test_a_preflight_looks_at_the_present_of_the_collector_that_is_asked(store, 
     a.tie(c)
     b.tie(c)
     deliver(store, (a, [0, 100]))
-    request = runs_pb2.PreflightRequest(devices=["n1"], duration_s=60)
+    request = runs_pb2.GetReportRequest(devices=["n1"], last_s=1)
     for machine in three:
-        assert preflight.awaited_devices(store, request, machine.stamp(114)) == []
-        assert preflight.awaited_devices(store, request, machine.stamp(116)) == ["n1"]
+        assert results.awaited_devices(store, request, machine.stamp(114)) == []
+        assert results.awaited_devices(store, request, machine.stamp(116)) == ["n1"]
 
 
 @pytest.mark.parametrize("store", ["sqlite"], indirect=True)

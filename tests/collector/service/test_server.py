@@ -15,7 +15,7 @@ from grpc_reflection.v1alpha.proto_reflection_descriptor_database import (
 
 from joulemesh_agent.config import AgentConfig
 from joulemesh_agent.daemon import running_agent
-from joulemesh_collector.service.jobs.reporter import Reporter
+from joulemesh_collector.service.jobs.workers import Workers
 from joulemesh_proto import transport
 from joulemesh_proto.clock import Clock
 from joulemesh_proto.errors import InputError, JoulemeshError
@@ -119,11 +119,11 @@ def test_a_report_waits_for_its_agent_and_outlives_its_process(address, connecti
 
 def test_a_long_report_does_not_hold_up_the_stop(tmp_path):
     async def abandon():
-        reporter = Reporter(tmp_path)
-        job = asyncio.create_task(reporter._call(stuck_report.run, runs_pb2.GetReportRequest(), 0))
+        workers = Workers(1)
+        job = asyncio.create_task(workers.call(stuck_report.run, tmp_path))
         await asyncio.to_thread(until, lambda: list(tmp_path.glob("*.pid")))
         job.cancel()
-        reporter.close()
+        workers.close()
 
     asyncio.run(abandon())
     [started] = tmp_path.glob("*.pid")

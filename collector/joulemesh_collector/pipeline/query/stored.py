@@ -26,12 +26,6 @@ from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import ingest_pb2, runs_pb2
 
 
-def awaited_devices(store: Store, request: runs_pb2.GetReportRequest, now_ns: int) -> list[str]:
-    """Those worth waiting for, of a resolved request."""
-    each_run = requested.runs(store, request, now_ns)
-    return [name for run, placer in each_run for name in awaited(store, run, placer)]
-
-
 def awaited(store: Store, run: Run, placer: Placer) -> list[str]:
     if placer.own_streams:
         return []

@@ -2,11 +2,11 @@
 
 import hmac
 import logging
-import os
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
+from joulemesh_collector.service.auth.followed import Followed
 from joulemesh_collector.service.auth.identities import Entry, Role, digest, read_identities
 from joulemesh_collector.service.config import CollectorConfig
 from joulemesh_proto import nodeset, transport
@@ -99,13 +99,8 @@ class Access:
 
     def __init__(self, config: CollectorConfig) -> None:
         file = config.identities_path
-        self._path = Path(file) if file else None
-        self._stamp = self._stat()
-        self._directory = _load(self._path) if self._path else None
-
-    @property
-    def required(self) -> bool:
-        return self._path is not None
+        self._followed = Followed("identities", [file], lambda: _load(Path(file))) if file else None
+        self.required = bool(file)
 
     def goes_by_user(self, address: str) -> bool:
         """Whether callers of that listener are told apart as this machine's users."""
@@ -128,21 +123,7 @@ class Access:
 
     def current(self) -> Directory | None:
         """A new object whenever the file has changed."""
-        if self._path and (stamp := self._stat()) != self._stamp:
-            self._stamp = stamp
-            try:
-                self._directory = _load(self._path)
-                log.info("read the changed identities in %s", self._path)
-            except InputError as error:
-                log.error("%s; the identities from before the change still hold", error)
-        return self._directory
-
-    def _stat(self) -> tuple[int, ...] | None:
-        try:
-            found = os.stat(self._path or "")
-        except OSError:
-            return None
-        return found.st_ino, found.st_size, found.st_mtime_ns, found.st_ctime_ns
+        return self._followed.current() if self._followed else None
 
 
 def check_listener(address: str, config: CollectorConfig) -> None:

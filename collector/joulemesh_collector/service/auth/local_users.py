@@ -2,6 +2,7 @@
 
 import logging
 import os
+from collections.abc import Mapping
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -31,6 +32,10 @@ class _Standing(NamedTuple):
 def caller(client: Address | None, server: Address | None) -> int:
     uid = uid_of(client, server) if client and server else None
     return _UNKNOWN if uid is None else uid
+
+
+def http_caller(scope: Mapping[str, Any]) -> int:
+    return caller(scope.get("client"), scope.get("server"))
 
 
 def is_admin(uid: int) -> bool:

@@ -4,7 +4,8 @@ import asyncio
 import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import Any
+from functools import partial
+from typing import Any, TypeVar
 
 import grpc
 
@@ -17,10 +18,13 @@ from joulemesh_collector.pipeline.runs import selection
 from joulemesh_collector.pipeline.runs.run_registry import RunBook, UnknownRunError
 from joulemesh_collector.pipeline.usage import query as usage
 from joulemesh_collector.service.grpc.writer import StoreThread
-from joulemesh_collector.service.jobs.reporter import Reporter
+from joulemesh_collector.service.jobs import answers
+from joulemesh_collector.service.jobs.store_workers import StoreWorkers
+from joulemesh_collector.store import Location
 from joulemesh_proto.errors import InputError, JoulemeshError
 from joulemesh_proto.v1 import marks_pb2, runs_pb2, runs_pb2_grpc
 
+T = TypeVar("T")
 Context = grpc.aio.ServicerContext[Any, Any]
 
 _DETAILS_LENGTH = 600
@@ -42,21 +46,35 @@ async def _as_status(context: Context) -> AsyncIterator[None]:
         await context.abort(code, str(error)[:_DETAILS_LENGTH])
 
 
+def _unary(method: Callable[[Any, Any], Awaitable[T]]) -> Callable[..., Awaitable[T]]:
+    async def served(self: object, request: object, context: Context) -> T:
+        async with _as_status(context):
+            return await method(self, request)
+
+    return served
+
+
 class RunService(runs_pb2_grpc.RunServiceServicer):
     def __init__(
         self,
+        location: Location,
         thread: StoreThread,
         line: Line,
-        reporter: Reporter,
         flush: Callable[[Iterable[str]], None],
-        system: System | None = None,
+        system: System,
     ) -> None:
-        self._system = system or System()
+        self._line, self._flush, self._system = line, flush, system
         self._call, self._store = thread.call, thread.store
         self._book = RunBook(thread.store, line)
-        self._line = line
-        self._reporter = reporter
-        self._flush = flush
+        self._workers = StoreWorkers(location, 2)
+        self._quick = StoreWorkers(location)
+        """For what must not wait for a large report."""
+        self._slow = StoreWorkers(location)
+        """For what no report must wait for."""
+
+    def close(self) -> None:
+        for workers in self._workers, self._quick, self._slow:
+            workers.close()
 
     async def start(self, request: runs_pb2.StartRunRequest) -> runs_pb2.RunInfo:
         now_ns = self._line.now_ns()
@@ -72,106 +90,84 @@ class RunService(runs_pb2_grpc.RunServiceServicer):
     async def with_totals(self, runs: list[runs_pb2.RunInfo]) -> list[runs_pb2.RunInfo]:
         if not await self._call(lambda: any(self._store.result(run.id) for run in runs)):
             return runs
-        return await self._reporter.with_totals(runs, self._line.now_ns())
+        return await self._quick.ask(answers.with_totals, runs, self._line.now_ns())
 
     async def report_json(self, request: runs_pb2.GetReportRequest) -> bytes:
-        return await self._reporter.report_json(*await self._delivered(request))
+        return await self._workers.ask(answers.report_json, *await self._delivered(request))
 
     async def usage_json(self, request: runs_pb2.GetUsageRequest) -> bytes:
         now_ns = self._line.now_ns()
         request = await self._call(usage.resolve, self._store, self._book, request)
         if last := await self._call(usage.last_moment, self._store, request, now_ns):
-            await self._gather(self._reporter.awaited_devices, last, now_ns)
-        return await self._reporter.usage_json(request, now_ns)
+            await self._gather(last, now_ns)
+        return await self._slow.ask(answers.usage_json, request, now_ns)
 
     async def bundle(self, request: runs_pb2.GetReportRequest) -> AsyncIterator[bytes]:
         """Of the one run that the request names."""
-        return await self._reporter.bundle(*await self._delivered(request))
+        return await answers.bundle(self._workers, *await self._delivered(request))
 
-    async def StartRun(
-        self, request: runs_pb2.StartRunRequest, context: Context
-    ) -> runs_pb2.StartRunResponse:
-        async with _as_status(context):
-            return runs_pb2.StartRunResponse(run=await self.start(request))
+    @_unary
+    async def StartRun(self, request: runs_pb2.StartRunRequest) -> runs_pb2.StartRunResponse:
+        return runs_pb2.StartRunResponse(run=await self.start(request))
 
-    async def StopRun(
-        self, request: runs_pb2.StopRunRequest, context: Context
-    ) -> runs_pb2.StopRunResponse:
-        async with _as_status(context):
-            return runs_pb2.StopRunResponse(run=await self.stop(request))
+    @_unary
+    async def StopRun(self, request: runs_pb2.StopRunRequest) -> runs_pb2.StopRunResponse:
+        return runs_pb2.StopRunResponse(run=await self.stop(request))
 
-    async def MarkRun(
-        self, request: runs_pb2.MarkRunRequest, context: Context
-    ) -> runs_pb2.MarkRunResponse:
-        async with _as_status(context):
-            info = await self._edge(self._book.mark, request, flush=request.HasField("phase"))
-            return runs_pb2.MarkRunResponse(run=info)
+    @_unary
+    async def MarkRun(self, request: runs_pb2.MarkRunRequest) -> runs_pb2.MarkRunResponse:
+        info = await self._edge(self._book.mark, request, flush=request.HasField("phase"))
+        return runs_pb2.MarkRunResponse(run=info)
 
-    async def AddMarks(
-        self, request: runs_pb2.AddMarksRequest, context: Context
-    ) -> runs_pb2.AddMarksResponse:
+    @_unary
+    async def AddMarks(self, request: runs_pb2.AddMarksRequest) -> runs_pb2.AddMarksResponse:
         response = runs_pb2.AddMarksResponse(now_ns=self._line.now_ns(), epoch=self._line.epoch.id)
-        async with _as_status(context):
-            if request.read:
-                devices = await self._call(self._book.participants, request.run_id)
-                self._flush(devices)
-                response.open = bool(devices)
-            if request.marks:
-                await self._call(self._book.add_marks, request)
-            return response
+        if request.read:
+            devices = await self._call(self._book.participants, request.run_id)
+            self._flush(devices)
+            response.open = bool(devices)
+        if request.marks:
+            await self._call(self._book.add_marks, request)
+        return response
 
-    async def AddRun(
-        self, request: runs_pb2.AddRunRequest, context: Context
-    ) -> runs_pb2.AddRunResponse:
-        async with _as_status(context):
-            return runs_pb2.AddRunResponse(run=await self._call(self._book.add, request))
+    @_unary
+    async def AddRun(self, request: runs_pb2.AddRunRequest) -> runs_pb2.AddRunResponse:
+        return runs_pb2.AddRunResponse(run=await self._call(self._book.add, request))
 
+    @_unary
     async def GetNodeClock(
-        self, request: runs_pb2.GetNodeClockRequest, context: Context
+        self, request: runs_pb2.GetNodeClockRequest
     ) -> runs_pb2.GetNodeClockResponse:
-        async with _as_status(context):
-            return await self._call(self._book.node_clock, request)
+        return await self._call(self._book.node_clock, request)
 
-    async def AddLog(
-        self, request: runs_pb2.AddLogRequest, context: Context
-    ) -> runs_pb2.AddLogResponse:
-        async with _as_status(context):
-            return runs_pb2.AddLogResponse(run=await self._call(self._book.add_log, request))
+    @_unary
+    async def AddLog(self, request: runs_pb2.AddLogRequest) -> runs_pb2.AddLogResponse:
+        return runs_pb2.AddLogResponse(run=await self._call(self._book.add_log, request))
 
-    async def DeleteRun(
-        self, request: runs_pb2.DeleteRunRequest, context: Context
-    ) -> runs_pb2.DeleteRunResponse:
-        async with _as_status(context):
-            first = await self._call(self._book.delete, request.run, request.more)
-            return runs_pb2.DeleteRunResponse(run=first)
+    @_unary
+    async def DeleteRun(self, request: runs_pb2.DeleteRunRequest) -> runs_pb2.DeleteRunResponse:
+        first = await self._call(self._book.delete, request.run, request.more)
+        return runs_pb2.DeleteRunResponse(run=first)
 
-    async def EditRun(
-        self, request: runs_pb2.EditRunRequest, context: Context
-    ) -> runs_pb2.EditRunResponse:
-        async with _as_status(context):
-            return runs_pb2.EditRunResponse(run=await self.edit(request))
+    @_unary
+    async def EditRun(self, request: runs_pb2.EditRunRequest) -> runs_pb2.EditRunResponse:
+        return runs_pb2.EditRunResponse(run=await self.edit(request))
 
-    async def ListRuns(
-        self, request: runs_pb2.ListRunsRequest, context: Context
-    ) -> runs_pb2.ListRunsResponse:
-        async with _as_status(context):
-            runs = await self._call(selection.page, self._store, self._book, request)
-            runs = await self.with_totals(runs) if request.energy else runs
-            return runs_pb2.ListRunsResponse(runs=selection.ranked(runs, request), selected=True)
+    @_unary
+    async def ListRuns(self, request: runs_pb2.ListRunsRequest) -> runs_pb2.ListRunsResponse:
+        runs = await self._call(selection.page, self._store, self._book, request)
+        runs = await self.with_totals(runs) if request.energy else runs
+        return runs_pb2.ListRunsResponse(runs=selection.ranked(runs, request), selected=True)
 
-    async def GetReport(
-        self, request: runs_pb2.GetReportRequest, context: Context
-    ) -> runs_pb2.GetReportResponse:
-        async with _as_status(context):
-            return runs_pb2.GetReportResponse(
-                report_json=await self.report_json(request), windowed=requested.has_window(request)
-            )
+    @_unary
+    async def GetReport(self, request: runs_pb2.GetReportRequest) -> runs_pb2.GetReportResponse:
+        return runs_pb2.GetReportResponse(
+            report_json=await self.report_json(request), windowed=requested.has_window(request)
+        )
 
-    async def GetUsage(
-        self, request: runs_pb2.GetUsageRequest, context: Context
-    ) -> runs_pb2.GetUsageResponse:
-        async with _as_status(context):
-            return runs_pb2.GetUsageResponse(usage_json=await self.usage_json(request))
+    @_unary
+    async def GetUsage(self, request: runs_pb2.GetUsageRequest) -> runs_pb2.GetUsageResponse:
+        return runs_pb2.GetUsageResponse(usage_json=await self.usage_json(request))
 
     async def GetBundles(
         self, request: runs_pb2.GetBundlesRequest, context: Context
@@ -182,41 +178,39 @@ class RunService(runs_pb2_grpc.RunServiceServicer):
             # A window of devices has no runs, and is one bundle.
             for one in [[run_id] for run_id in asked.runs] or [[]]:
                 asked.runs[:] = one
-                async for piece in await self._reporter.bundle(asked, now_ns):
+                async for piece in await answers.bundle(self._workers, asked, now_ns):
                     yield runs_pb2.GetBundlesResponse(piece=piece)
                 yield runs_pb2.GetBundlesResponse(last=True, windowed=windowed)
 
+    @_unary
     async def GetStoreInfo(
-        self, request: runs_pb2.GetStoreInfoRequest, context: Context
+        self, request: runs_pb2.GetStoreInfoRequest
     ) -> runs_pb2.GetStoreInfoResponse:
-        async with _as_status(context):
-            return runs_pb2.GetStoreInfoResponse(store_json=await self._reporter.store_json())
+        result = await self._quick.call(answers.store_json, self._quick.location)
+        return runs_pb2.GetStoreInfoResponse(store_json=result)
 
-    async def Preflight(
-        self, request: runs_pb2.PreflightRequest, context: Context
-    ) -> runs_pb2.PreflightResponse:
+    @_unary
+    async def Preflight(self, request: runs_pb2.PreflightRequest) -> runs_pb2.PreflightResponse:
         now_ns = self._line.now_ns()
-        async with _as_status(context):
-            if not (request.devices and 0 < request.duration_s < 1e9 and 0 <= request.wait_s < 1e9):
-                raise InputError(
-                    "a preflight needs devices, a duration, and a wait of zero or more"
-                )
-            system = self._system.overlaid(system_from_json(request.system_json))
-            self._flush(await self._call(membership, tuple(request.devices), system))
-            await self._gather(self._reporter.preflight_awaits, request, now_ns)
-            result = await self._reporter.preflight_json(request, now_ns)
-            return runs_pb2.PreflightResponse(preflight_json=result)
+        if not (request.devices and 0 < request.duration_s < 1e9 and 0 <= request.wait_s < 1e9):
+            raise InputError("a preflight needs devices, a duration, and a wait of zero or more")
+        system = self._system.overlaid(system_from_json(request.system_json))
+        self._flush(await self._call(membership, tuple(request.devices), system))
+        # A window like any other. Its recording brings the readings before it along.
+        last = runs_pb2.GetReportRequest(devices=request.devices, last_s=1, wait_s=request.wait_s)
+        last.system_json = request.system_json
+        await self._gather(last, now_ns)
+        result = await self._workers.ask(answers.preflight_json, last, now_ns, request.duration_s)
+        return runs_pb2.PreflightResponse(preflight_json=result)
 
-    async def Calibrate(
-        self, request: runs_pb2.CalibrateRequest, context: Context
-    ) -> runs_pb2.CalibrateResponse:
+    @_unary
+    async def Calibrate(self, request: runs_pb2.CalibrateRequest) -> runs_pb2.CalibrateResponse:
         now_ns = self._line.now_ns()
-        async with _as_status(context):
-            request = await self._call(self._book.resolve_loads, request)
-            runs = runs_pb2.GetReportRequest(runs=request.runs, wait_s=request.wait_s)
-            await self._gather(self._reporter.awaited_devices, runs, now_ns)
-            result = await self._reporter.calibration_json(request, now_ns)
-            return runs_pb2.CalibrateResponse(calibration_json=result)
+        request = await self._call(self._book.resolve_loads, request)
+        runs = runs_pb2.GetReportRequest(runs=request.runs, wait_s=request.wait_s)
+        await self._gather(runs, now_ns)
+        result = await self._workers.ask(answers.calibration_json, request, now_ns)
+        return runs_pb2.CalibrateResponse(calibration_json=result)
 
     async def _delivered(
         self, request: runs_pb2.GetReportRequest
@@ -224,18 +218,14 @@ class RunService(runs_pb2_grpc.RunServiceServicer):
         """The request resolved, and when it came, once its devices have delivered."""
         now_ns = self._line.now_ns()
         request = await self._call(requested.resolve, self._store, self._book, request)
-        await self._gather(self._reporter.awaited_devices, request, now_ns)
+        await self._gather(request, now_ns)
         return request, now_ns
 
-    async def _gather(
-        self,
-        awaited: Callable[[Any, int], Awaitable[list[str]]],
-        request: runs_pb2.GetReportRequest | runs_pb2.PreflightRequest,
-        now_ns: int,
-    ) -> None:
+    async def _gather(self, request: runs_pb2.GetReportRequest, now_ns: int) -> None:
         """Ask late devices to deliver, until they have or the request's wait is over."""
         deadline, next_flush = time.monotonic() + request.wait_s, 0.0
-        while (late := await awaited(request, now_ns)) and time.monotonic() < deadline:
+        awaited = partial(self._workers.ask, answers.awaited_devices, request, now_ns)
+        while (late := await awaited()) and time.monotonic() < deadline:
             if time.monotonic() >= next_flush:
                 self._flush(late)
                 next_flush = time.monotonic() + _ASK_AGAIN_S

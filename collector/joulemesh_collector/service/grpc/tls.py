@@ -5,9 +5,9 @@ from datetime import UTC, datetime, timedelta
 
 import grpc
 
+from joulemesh_collector.service.auth.followed import Followed
 from joulemesh_collector.service.config import TlsFiles
 from joulemesh_proto import certificates, credentials
-from joulemesh_proto.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -15,20 +15,17 @@ _WARN_BEFORE = timedelta(days=30)
 
 
 def server_credentials(files: TlsFiles) -> grpc.ServerCredentials:
-    stamps = files.stamps()
+    followed = Followed("certificates", files, lambda: _read(files))
+    given = followed.current()
 
     def changed() -> grpc.ServerCertificateConfiguration | None:
         """gRPC asks before each handshake. Open connections keep what they began with."""
-        nonlocal stamps
-        before, stamps = stamps, files.stamps()
-        try:
-            return None if stamps == before else _read(files)
-        except InputError as error:
-            log.error("%s; the certificates from before the change still hold", error)
-            return None
+        nonlocal given
+        before, given = given, followed.current()
+        return None if given is before else given
 
     mutual = files.client_ca_file is not None
-    return grpc.dynamic_ssl_server_credentials(_read(files), changed, mutual)  # type: ignore[arg-type]
+    return grpc.dynamic_ssl_server_credentials(given, changed, mutual)  # type: ignore[arg-type]
 
 
 def _read(files: TlsFiles) -> grpc.ServerCertificateConfiguration:

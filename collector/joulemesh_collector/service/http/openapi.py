@@ -1,18 +1,13 @@
-"""The API's OpenAPI description, made from the table that also makes its routes."""
+"""The API's OpenAPI description, made from the operations that also make its routes."""
 
-from collections.abc import Awaitable, Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from collections.abc import Sequence
 from typing import Any
 
 import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
 
-from joulemesh_collector.service.auth.access import Action
+from joulemesh_collector.service.http.operations import DOCUMENTS, Operation
 from joulemesh_collector.service.http.shapes import Refusal
 from joulemesh_proto import __version__
-
-Endpoint = Callable[[Request], Awaitable[Response]]
 
 _REFERENCE = "#/components/schemas/{name}"
 _ROLES = {
@@ -30,33 +25,16 @@ _RUN = {
 }
 
 
-@dataclass(frozen=True)
-class Operation:
-    path: str
-    endpoint: Endpoint
-    summary: str
-    action: Action | None = "read"
-    _: KW_ONLY
-    query: type[msgspec.Struct] | None = None
-    body: type[msgspec.Struct] | None = None
-    status: int = 200
-    gives: Any = None
-    """The type of its JSON."""
-    files: tuple[str, ...] = ()
-    """The other media types that it gives."""
-
-    @property
-    def method(self) -> str:
-        return "POST" if self.body else "GET"
-
-
 def description(operations: Sequence[Operation]) -> bytes:
-    types = list({Refusal: 0} | {t: 0 for each in operations for t in (each.body, each.gives) if t})
+    named = (t for each in operations for t in (each.body, each.gives) if isinstance(t, type))
+    types = list(dict.fromkeys([Refusal, *named]))
     made, components = msgspec.json.schema_components(types, ref_template=_REFERENCE)
     as_json = {t: {"application/json": {"schema": s}} for t, s in zip(types, made, strict=True)}
     paths: dict[str, dict[str, Any]] = {}
     for each in operations:
-        content: dict[str, Any] = as_json.get(each.gives, {}) | {kind: {} for kind in each.files}
+        content: dict[str, Any] = as_json.get(each.gives) or {each.gives: {}}
+        if hasattr(each.query, "format"):
+            content = content | {kind: {} for kind in DOCUMENTS.values()}
         described: dict[str, Any] = {
             "operationId": each.endpoint.__name__,
             "summary": each.summary,

@@ -30,13 +30,15 @@ def page_routes() -> list[Route]:
     )
     scripts = [each for each in folder.iterdir() if each.name.endswith(".js")]
     return [
-        _fixed("/", view, "text/html", policy),
-        _fixed("/live/frame", page("live/frame.html"), "text/html", _FRAME_POLICY),
-        *(_fixed(f"/live/{s.name}", s.read_text("utf-8"), "text/javascript") for s in scripts),
+        fixed_route("/", view, "text/html", policy),
+        fixed_route("/live/frame", page("live/frame.html"), "text/html", _FRAME_POLICY),
+        *(fixed_route(f"/live/{s.name}", s.read_text("utf-8"), "text/javascript") for s in scripts),
     ]
 
 
-def _fixed(path: str, content: str, media_type: str, policy: str | None = None) -> Route:
+def fixed_route(
+    path: str, content: str | bytes, media_type: str, policy: str | None = None
+) -> Route:
     async def answer(_: Request) -> Response:
         headers = {"content-security-policy": policy} if policy else None
         return Response(content, headers=headers, media_type=media_type)

@@ -3,7 +3,6 @@
 import asyncio
 import logging
 import time
-from contextlib import closing
 from functools import lru_cache
 from itertools import islice
 from typing import Any, NamedTuple
@@ -18,8 +17,9 @@ from joulemesh_collector.pipeline.runs.search import Search
 from joulemesh_collector.render.runs import duration_s
 from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.http.shapes import TableQuery
-from joulemesh_collector.service.jobs.workers import Workers, lower_priority
-from joulemesh_collector.store import Location, open_store
+from joulemesh_collector.service.jobs.store_workers import StoreWorkers
+from joulemesh_collector.service.jobs.workers import lower_priority
+from joulemesh_collector.store import Location
 from joulemesh_collector.store.interface import RunEntry, Store
 from joulemesh_proto import nodeset
 from joulemesh_proto.errors import JoulemeshError
@@ -47,8 +47,8 @@ class _Kept(NamedTuple):
 
 class RunTables:
     def __init__(self, location: Location, thread: StoreThread, line: Line, search: Search) -> None:
-        self._location, self._thread, self._line, self._search = location, thread, line, search
-        self._book, self._workers = RunBook(thread.store, line), Workers(1)
+        self._thread, self._line, self._search = thread, line, search
+        self._book, self._workers = RunBook(thread.store, line), StoreWorkers(location)
         self._kept: dict[str, _Kept] = {}
         self._making: asyncio.Task[None] | None = None
 
@@ -138,7 +138,7 @@ class RunTables:
     async def _make(self, runs: list[RunEntry]) -> None:
         ids = [run.id for run in runs]
         try:
-            made = await self._workers.call(_headlines, self._location, ids, self._line.now_ns())
+            made = await self._workers.ask(_headlines, ids, self._line.now_ns())
         except JoulemeshError as error:
             log.error("adding up listed runs: %s", error)
             return
@@ -151,16 +151,15 @@ class RunTables:
 
 
 def _headlines(
-    location: Location, run_ids: list[str], now_ns: int
+    store: Store, run_ids: list[str], now_ns: int
 ) -> list[tuple[Headline | None, float]]:
     """Of as many as there is time for, each with the CPU time that it took."""
     lower_priority()
     made, deadline_s = [], time.monotonic() + _WORK_S
-    with closing(open_store(location)) as store:
-        for run_id in run_ids:
-            made.append(_headline(store, run_id, now_ns))
-            if time.monotonic() > deadline_s:
-                break
+    for run_id in run_ids:
+        made.append(_headline(store, run_id, now_ns))
+        if time.monotonic() > deadline_s:
+            break
     return made
 
 

@@ -1,28 +1,24 @@
 """Serves HTTP in the collector's event loop, under the same TLS and identities as gRPC."""
 
 import asyncio
-import errno
 import logging
-import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager
 from typing import Any
 
 import uvicorn
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from joulemesh_collector.service.auth.access import Access
-from joulemesh_collector.service.auth.local_users import LocalUsers
+from joulemesh_collector.service.auth.followed import Followed
 from joulemesh_collector.service.config import CollectorConfig, TlsFiles
-from joulemesh_collector.service.grpc.runs import RunService
-from joulemesh_collector.service.http.api import make_app
-from joulemesh_collector.service.http.browsing import Browsing
 from joulemesh_collector.service.http.guard import Guard, Hosts
 from joulemesh_collector.service.http.throttle import Throttle
-from joulemesh_collector.service.jobs.monitor import Monitor
+from joulemesh_collector.service.listening import listening
 from joulemesh_proto import limits, transport
-from joulemesh_proto.errors import InputError, JoulemeshError
+from joulemesh_proto.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -32,18 +28,11 @@ _GRACE_S = 1
 
 @asynccontextmanager
 async def serving_http(
-    address: str,
-    config: CollectorConfig,
-    runs: RunService,
-    browsing: Browsing,
-    access: Access,
-    monitor: Monitor,
-    users: LocalUsers | None,
+    app: ASGIApp, address: str, config: CollectorConfig, access: Access
 ) -> AsyncIterator[None]:
     """The caller has checked that the collector may listen at `address`."""
     host, port = transport.split_address(address, _DEFAULT_PORT)
     hosts = Hosts([host, *config.http_hosts], loopback=transport.is_loopback(host))
-    app = make_app(runs, browsing, access, monitor, users)
     throttled = Throttle(app, access, by_user=access.goes_by_user(address))
     options = uvicorn.Config(
         # A page that rebinds a name has no token, and TLS refuses it before any certificate is shown.
@@ -61,7 +50,7 @@ async def serving_http(
     options.load()
     if files := config.tls:
         options.ssl = _RotatingContext(ssl.PROTOCOL_TLS_SERVER).following(files)
-    with _listening(host, port) as sockets:
+    with listening(host, port) as sockets:
         server = _Server(options)
         serving = asyncio.create_task(server.serve(sockets))
         bound = transport.join_address(host, sockets[0].getsockname()[1])
@@ -73,27 +62,6 @@ async def serving_http(
             for connection in list(server.server_state.connections):
                 connection.transport.abort()
             await serving
-
-
-@contextmanager
-def _listening(host: str, port: int) -> Iterator[list[socket.socket]]:
-    """On each of the host's addresses that this machine has."""
-    with ExitStack() as stack:
-        sockets: list[socket.socket] = []
-        found = list(dict.fromkeys(socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)))
-        for number, (family, *_, target) in enumerate(found, 1):
-            try:
-                bound = socket.create_server((target[0], port, *target[2:]), family=family)
-                sockets.append(stack.enter_context(bound))
-                # Connections inherit it. Without it, an answer's body waits 40 ms behind its head.
-                bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-                port = bound.getsockname()[1]
-            except OSError as error:
-                if error.errno == errno.EADDRINUSE or (number == len(found) and not sockets):
-                    cause = str(error.strerror).partition(" (while")[0]
-                    address = transport.join_address(host, port)
-                    raise JoulemeshError(f"cannot listen on {address}: {cause}") from None
-        yield sockets
 
 
 class _Server(uvicorn.Server):
@@ -148,18 +116,11 @@ class _RotatingContext(ssl.SSLContext):
     """Hands each new connection to a context of the files as they are at that moment."""
 
     def following(self, files: TlsFiles) -> "_RotatingContext":
-        self._files, self._stamps = files, files.stamps()
-        self._current = _context(files)
+        self._contexts = Followed("HTTP certificates", files, lambda: _context(files))
         return self
 
     def wrap_bio(self, *arguments: Any, **keywords: Any) -> ssl.SSLObject:
-        if (stamps := self._files.stamps()) != self._stamps:
-            self._stamps = stamps
-            try:
-                self._current = _context(self._files)
-            except InputError as error:
-                log.error("%s; HTTP goes on with those from before the change", error)
-        return self._current.wrap_bio(*arguments, **keywords)
+        return self._contexts.current().wrap_bio(*arguments, **keywords)
 
 
 def _context(files: TlsFiles) -> ssl.SSLContext:

@@ -72,7 +72,7 @@ class Throttle:
     def _caller(self, scope: Scope, headers: Headers) -> tuple[object, object]:
         client = scope.get("client")
         if self._by_user:
-            return None, local_users.caller(client, scope.get("server"))
+            return None, local_users.http_caller(scope)
         name = None
         with suppress(UnauthenticatedError):
             shown = headers.get("authorization"), scope["state"]["certificate"]

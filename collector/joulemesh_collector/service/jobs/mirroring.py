@@ -3,22 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator
-from contextlib import ExitStack, asynccontextmanager, closing
-from typing import TYPE_CHECKING
+from collections.abc import Iterator
+from contextlib import closing
 
 from joulemesh_collector.model.system import System
 from joulemesh_collector.pipeline.clocks.timebase import Line
 from joulemesh_collector.pipeline.mirror.cursor import CursorFile
 from joulemesh_collector.pipeline.mirror.settings import MirrorConfig
-from joulemesh_collector.service.jobs.background import in_background
 from joulemesh_collector.service.jobs.workers import Workers, lower_priority
 from joulemesh_collector.store import Location, open_store
 from joulemesh_collector.store.interface import Store
 from joulemesh_proto.errors import JoulemeshError
-
-if TYPE_CHECKING:
-    from joulemesh_collector.pipeline.mirror.rounds import Mirror
 
 log = logging.getLogger(__name__)
 
@@ -26,7 +21,9 @@ _LONGEST_RETRY_S = 60.0
 _WARN_AGAIN_S = 600.0
 _LEAD_S = 600
 
-_running: "tuple[ExitStack, Line, Mirror] | None" = None
+_Outcome = tuple[bool, list[str], str | None, float | None]
+"""A plain tuple, so that the ingest process need not import the analysis."""
+_running: Iterator[_Outcome] | None = None
 """In the mirror's process."""
 
 
@@ -36,13 +33,7 @@ def check(config: MirrorConfig, location: Location) -> None:
     CursorFile(config.cursor_file(location)).save()
 
 
-@asynccontextmanager
-async def running(config: MirrorConfig, system: System, location: Location) -> AsyncIterator[None]:
-    async with in_background(_keep_mirroring(config, system, location)):
-        yield
-
-
-async def _keep_mirroring(config: MirrorConfig, system: System, location: Location) -> None:
+async def keep_mirroring(config: MirrorConfig, system: System, location: Location) -> None:
     logged: dict[str, float] = {}
 
     def warn(message: str) -> None:
@@ -88,26 +79,23 @@ def days_to_keep(
     return max(days, ((now_ns - oldest_ns) / 1e9 + config.step_s + _LEAD_S) / 86400)
 
 
-def _advance(
-    config: MirrorConfig, system: System, location: Location
-) -> tuple[bool, list[str], str | None, float | None]:
-    """A plain tuple, so that the ingest process need not import the analysis."""
+def _advance(config: MirrorConfig, system: System, location: Location) -> _Outcome:
+    global _running
+    # After an exception it begins anew.
+    rounds, _running = _running or _rounds(config, system, location), None
+    outcome, _running = next(rounds), rounds
+    return outcome
+
+
+def _rounds(config: MirrorConfig, system: System, location: Location) -> Iterator[_Outcome]:
     from joulemesh_collector.pipeline.mirror.rounds import Mirror
 
-    global _running
-    if _running is None:
-        lower_priority()
-        with ExitStack() as stack:
-            store = stack.enter_context(closing(open_store(location)))
-            cursor = config.cursor_file(location)
-            mirror = stack.enter_context(closing(Mirror(store, config, system, cursor)))
-            line = Line(store)
-            _running = stack.pop_all(), line, mirror
-    opened, line, mirror = _running
-    try:
-        outcome = mirror.advance(line.now_ns())
-    except Exception:
-        _running = None
-        opened.close()
-        raise
-    return outcome.behind, outcome.warnings, outcome.failure, outcome.wait_s
+    lower_priority()
+    with (
+        closing(open_store(location)) as store,
+        closing(Mirror(store, config, system, config.cursor_file(location))) as mirror,
+    ):
+        line = Line(store)
+        while True:
+            outcome = mirror.advance(line.now_ns())
+            yield outcome.behind, outcome.warnings, outcome.failure, outcome.wait_s

@@ -13,8 +13,9 @@ from joulemesh_collector.pipeline.storage.outlook import Limits, note_size
 from joulemesh_collector.service.config import CollectorConfig
 from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.jobs.mirroring import days_to_keep
-from joulemesh_collector.service.jobs.workers import Workers
-from joulemesh_collector.store import Location, open_store
+from joulemesh_collector.service.jobs.store_workers import StoreWorkers
+from joulemesh_collector.store import Location
+from joulemesh_collector.store.interface import Store
 from joulemesh_proto.errors import JoulemeshError
 
 log = logging.getLogger(__name__)
@@ -35,12 +36,12 @@ async def retain(
     )
     note, due_s, quiet_until_s = partial(note_size, thread.store, limits), 0.0, 0.0
     await asyncio.sleep(config.upkeep_s)
-    with closing(Workers(1)) as workers:
+    with closing(StoreWorkers(location)) as workers:
         while True:
             try:
                 short, began_s = await thread.call(note, line.now_ns()), time.monotonic()
                 if (short or limits.days) and began_s >= due_s:
-                    done, warning = await workers.call(_prune, location, config, limits)
+                    done, warning = await workers.ask(_prune, limits, config, location)
                     await thread.call(partial(note, counts=not done), line.now_ns())
                     if done:
                         log.info("retention: %s", done)
@@ -54,13 +55,14 @@ async def retain(
             await asyncio.sleep(_ROUNDS_PER_LOOK * config.upkeep_s)
 
 
-def _prune(location: Location, config: CollectorConfig, limits: Limits) -> tuple[str, str]:
+def _prune(
+    store: Store, limits: Limits, config: CollectorConfig, location: Location
+) -> tuple[str, str]:
     """Returns what it did, and a warning. Either may be empty."""
     from joulemesh_collector.pipeline.storage.retention import prune
 
-    with closing(open_store(location)) as store:
-        now_ns = Line(store).now_ns()
-        days = days_to_keep(store, now_ns, limits.days, config.influxdb, location)
-        outcome = prune(store, now_ns, replace(limits, days=days), _PASS_S)
+    now_ns = Line(store).now_ns()
+    days = days_to_keep(store, now_ns, limits.days, config.influxdb, location)
+    outcome = prune(store, now_ns, replace(limits, days=days), _PASS_S)
     done = f"thinned {outcome.thinned:,} chunks, and removed {outcome.removed:,}"
     return done * any(outcome[:2]), outcome.warning() * bool(outcome.excess_bytes)
