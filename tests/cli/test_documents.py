@@ -62,5 +62,5 @@ def test_bad_targets_are_refused_before_the_run(tmp_path, monkeypatch, targets, 
 def test_a_full_disk_costs_only_its_own_file(tmp_path, capsys):
     output = Output(json="/dev/full", html=str(tmp_path / "r.html"))
     with pytest.raises(JoulemeshError, match="cannot write /dev/full"):
-        output.result(b"{}", lambda to: to.write("shown"), documents={"html": lambda: "page"})
+        output.result(b"{}", lambda to: to.write("shown"), written=lambda _: "page")
     assert ((tmp_path / "r.html").read_text(), capsys.readouterr().out) == ("page", "shown")

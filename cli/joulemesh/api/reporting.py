@@ -15,6 +15,7 @@ from joulemesh_collector.model import mark_findings
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.report import Report, RunReport
 from joulemesh_collector.model.streamed import Streamed
+from joulemesh_collector.render.documents import document
 from joulemesh_collector.render.runs import runs_json
 from joulemesh_proto.errors import JoulemeshError
 
@@ -24,8 +25,6 @@ _ASK_AGAIN_S = 0.5
 
 def answer(request: dict[str, Any]) -> bytes:
     if request["do"] == "page":
-        from joulemesh_collector.render.documents import document
-
         return document(Report.from_json(request["report"].encode()), "html").encode()
     if request["do"] == "usage":
         [question] = read(request["words"], question=group(Question))

@@ -2,7 +2,6 @@
 
 import html
 import importlib.util
-import io
 import os
 import pickle
 from collections.abc import Mapping, Sequence
@@ -13,6 +12,7 @@ import msgspec
 
 from joulemesh.api import calling
 from joulemesh_collector.model import report as model
+from joulemesh_collector.render.documents import document
 from joulemesh_proto.errors import JoulemeshError
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class RunReport(model.RunReport, kw_only=True, dict=True):
         return pickle.loads(calling.answer(self.__dict__["request"] | {"traces": True}))
 
     def __str__(self) -> str:
-        return _text(self._alone())
+        return document(self._alone(), "text")
 
     def _repr_html_(self) -> str:
         return _frame(self._alone())
@@ -51,7 +51,7 @@ class Report(model.Report, kw_only=True):
     runs: list[RunReport]  # type: ignore[assignment]
 
     def __str__(self) -> str:
-        return _text(self)
+        return document(self, "text")
 
     def _repr_html_(self) -> str:
         return _frame(self)
@@ -118,13 +118,6 @@ def fetch(request: dict[str, Any]) -> Report:
         of_set = {"mlperf": report.mlperf, "findings": report.findings, "rules": report.rules}
         report.runs[0].__dict__["of_set"] = of_set
     return report
-
-
-def _text(report: model.Report) -> str:
-    from joulemesh_collector.render.text import print_report
-
-    print_report(report, file := io.StringIO())
-    return file.getvalue().rstrip("\n")
 
 
 def _frame(report: model.Report) -> str:

@@ -1,7 +1,6 @@
 """Usage as the Python API hands it out."""
 
 import importlib.util
-import io
 from collections.abc import Mapping, Sequence
 from datetime import datetime
 from typing import TYPE_CHECKING
@@ -10,6 +9,7 @@ import msgspec
 
 from joulemesh.api import calling
 from joulemesh_collector.model import usage as model
+from joulemesh_collector.render.documents import document
 from joulemesh_proto.errors import JoulemeshError
 
 if TYPE_CHECKING:
@@ -27,16 +27,13 @@ class Usage(model.Usage, kw_only=True):
 
         from joulemesh_collector.render.usage import columns, records
 
-        frame = pandas.DataFrame(rows := records(self), columns=columns(self, rows))
+        frame = pandas.DataFrame(rows := records(self), columns=None if rows else columns(self))
         for edge in ("start", "end"):
             frame[edge] = pandas.to_datetime(frame[edge], utc=True)
         return frame
 
     def __str__(self) -> str:
-        from joulemesh_collector.render.usage import print_usage
-
-        print_usage(self, None, file := io.StringIO())
-        return file.getvalue().rstrip("\n")
+        return document(self, "text")
 
 
 def usage(

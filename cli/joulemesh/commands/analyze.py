@@ -28,7 +28,7 @@ def command(
     with progress.shown():
         report = build_report(steps("Analysing runs", load(files)), rules, timeline=output.timeline)
     if not (sweep or metric):
-        return output.report(report)
+        return output.show(report)
     if not report.is_sweep():
         raise InputError(
             "--sweep needs load tests of an LLM server that differ in their settings, as GuideLLM's"
@@ -36,4 +36,4 @@ def command(
         )
     from joulemesh_collector.pipeline.offline.repeats import sweep_of
 
-    return output.comparison(sweep_of(report, metric))
+    return output.show(sweep_of(report, metric))

@@ -72,4 +72,4 @@ def command(
     most = _repeats(repeats or ("all" if by else "1"))
     with progress.shown():
         result = compare(gather(groups, _keys(by), most, selection, place, wait, output), terms)
-    return output.comparison(result) or _GATE_STATUS[result.gate]
+    return output.show(result) or _GATE_STATUS[result.gate]

@@ -89,7 +89,7 @@ def command(
     say(f"simulating {len(_CLOCKS)} nodes with wrong clocks, and a switch, for {seconds:g} s")
     with tempfile.TemporaryDirectory(prefix="joulemesh-demo-") as scratch:
         demo = _demo(seconds, labels, Path(scratch), data_dir, output.timeline)
-        status = output.report(asyncio.run(demo))
+        status = output.show(asyncio.run(demo))
     if output.html not in (None, "-"):
         say(f"open {Path(output.html or '').absolute().as_uri()} to find the node that stalled")
     return status

@@ -40,4 +40,4 @@ def command(
     with place.open(existing=True) as backend:
         selecting.name_runs(backend, selection, request)
         report = backend.report(request)
-    return output.report(report)
+    return output.show(report)

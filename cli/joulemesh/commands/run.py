@@ -153,7 +153,7 @@ def _measure(
             add_loss(run, measurement.lost)
         if work and len(report.runs) > 1:
             say("warning: the log holds several runs, so --work counts only for the whole command")
-        failed = output.report(report, sys.stderr)
+        failed = output.show(report, sys.stderr)
     except KeyboardInterrupt:
         say("interrupted; the run is kept, and `joulemesh report` shows it")
         failed = int(output.strict)

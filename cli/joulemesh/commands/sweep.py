@@ -91,7 +91,7 @@ def command(
         result.findings += runner.findings
         if not runner.complete:
             say("interrupted; the same command resumes this sweep")
-        status = output.comparison(result) if runner.complete or runner.reports else 0
+        status = output.show(result) if runner.complete or runner.reports else 0
         finished = runner.complete
     finally:
         checkpoint.close(finished=finished)

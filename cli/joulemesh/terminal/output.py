@@ -4,12 +4,12 @@ import io
 import logging
 import os
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import TYPE_CHECKING, TextIO
+from typing import TYPE_CHECKING, Any, TextIO
 
 from joulemesh.terminal import output_file
 from joulemesh_collector.render.units import printable
@@ -17,8 +17,7 @@ from joulemesh_proto import json_logs
 from joulemesh_proto.errors import InputError, JoulemeshError
 
 if TYPE_CHECKING:
-    from joulemesh_collector.model.comparison import SideBySide, Sweep
-    from joulemesh_collector.model.report import Report
+    from joulemesh_collector.render.documents import Shown
 
 
 def prepare_streams() -> None:
@@ -138,7 +137,7 @@ class Output:
         encoded: bytes,
         show: Callable[[TextIO], None],
         file: TextIO | None = None,
-        documents: Mapping[str, Callable[[], str]] | None = None,
+        written: Callable[[str], str] | None = None,
     ) -> None:
         """Write each format where it was asked for, and `show` it unless one took standard output."""
         import msgspec
@@ -146,10 +145,10 @@ class Output:
         failures: list[JoulemeshError] = []
         try:
             for name, target in self._targets().items():
-                if name == "json":
-                    document = msgspec.json.format(encoded) + b"\n"
+                if written and name != "json":
+                    document = written(name).encode()
                 else:
-                    document = (documents or {})[name]().encode()
+                    document = msgspec.json.format(encoded) + b"\n"
                 try:
                     _write(name, target, document)
                 except JoulemeshError as error:
@@ -161,40 +160,31 @@ class Output:
         if failures:
             raise failures[0]
 
-    def report(self, report: "Report", file: TextIO | None = None) -> int:
-        """Returns the exit status."""
+    def show(self, result: "Shown", file: TextIO | None = None, **settings: Any) -> int:
+        """For a result that has every format. Returns the exit status."""
         from msgspec.structs import replace
 
-        from joulemesh_collector.render.documents import FORMATS, document
+        from joulemesh_collector.model.report import Report
+        from joulemesh_collector.render import documents
 
-        # The JSON is the same whichever other formats are asked for.
-        plain = replace(report, runs=[replace(run, timeline=None) for run in report.runs])
-        documents = {name: partial(document, report, name) for name in FORMATS}
-        self.result(plain.to_json(), partial(_print_report, report), file, documents)
-        return int(self.strict and report.has_errors())
+        def as_text(to: TextIO) -> None:
+            documents.print_text(result, to, **settings)
+            if (
+                isinstance(result, Report)
+                and result.is_sweep()
+                and any(r.energy for r in result.runs)
+            ):
+                from joulemesh_collector.pipeline.offline.repeats import sweep_of
 
-    def comparison(self, result: "SideBySide | Sweep") -> int:
-        """Returns the exit status."""
-        from joulemesh_collector.render.comparison.documents import markdown, spreadsheet
-        from joulemesh_collector.render.comparison.page import comparison_page
-        from joulemesh_collector.render.comparison.text import print_comparison
+                print(file=to)
+                documents.print_text(sweep_of(result), to)
 
-        writers = {"html": comparison_page, "markdown": markdown, "csv": spreadsheet}
-        documents = {name: partial(write, result) for name, write in writers.items()}
-        self.result(result.to_json(), partial(print_comparison, result), None, documents)
+        plain = result
+        if isinstance(result, Report):
+            # The JSON is the same whichever other formats are asked for.
+            plain = replace(result, runs=[replace(run, timeline=None) for run in result.runs])
+        self.result(plain.to_json(), as_text, file, partial(documents.document, result, **settings))
         return int(self.strict and result.has_errors())
-
-
-def _print_report(report: "Report", file: TextIO) -> None:
-    from joulemesh_collector.render.text import print_report
-
-    print_report(report, file)
-    if report.is_sweep() and any(run.energy for run in report.runs):
-        from joulemesh_collector.pipeline.offline.repeats import sweep_of
-        from joulemesh_collector.render.comparison.text import print_comparison
-
-        print(file=file)
-        print_comparison(sweep_of(report), file)
 
 
 def _write(option: str, target: str, document: bytes) -> None:

@@ -6,7 +6,9 @@ from rich.console import Group
 
 from joulemesh_collector.model.calibration import Comparison, Fit, LoadComparison
 from joulemesh_collector.render import terminal, units
-from joulemesh_collector.render.preflight import STYLES, WORDS
+from joulemesh_collector.render.preflight import STYLES
+from joulemesh_collector.render.rules import WORDS
+from joulemesh_collector.render.tables import Table
 from joulemesh_collector.render.terminal import text
 
 
@@ -32,7 +34,7 @@ def print_comparison(result: Comparison, file: TextIO) -> None:
     terminal.show(
         file,
         text(title, f"bold {STYLES[result.verdict]}"),
-        terminal.table(headers, map(_row, result.loads), left=2),
+        terminal.table(Table(headers, list(map(_row, result.loads)), left=2)),
         Group(*map(text, lines)),
     )
 

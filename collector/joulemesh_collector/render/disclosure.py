@@ -4,7 +4,12 @@ from collections.abc import Iterable, Sequence
 
 from joulemesh_collector.model.export import ExportedDevice, Submitted
 from joulemesh_collector.model.report import RunReport
-from joulemesh_collector.render.markup import markdown_list, markdown_table, markdown_text
+from joulemesh_collector.render.markup import (
+    markdown_list,
+    markdown_table,
+    markdown_text,
+    with_code,
+)
 from joulemesh_collector.render.units import UNKNOWN, number, percent, si
 from joulemesh_proto import __version__, nodeset
 
@@ -57,7 +62,7 @@ def disclosure(submitted: Submitted, report: RunReport) -> str:
     ]
     if remarks:
         blocks += ["## Remarks", markdown_list(remarks)]
-    return "\n\n".join(blocks) + "\n"
+    return with_code("\n\n".join(blocks) + "\n", submitted, report)
 
 
 def _summary(submitted: Submitted, report: RunReport) -> Iterable[str]:

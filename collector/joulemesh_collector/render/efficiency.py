@@ -68,10 +68,6 @@ def brief(of: RunReport | PhaseReport | Summary, runs: Sequence[RunReport]) -> s
     return f"{two[0].number} {two[0].unit}" if two else units.UNKNOWN
 
 
-def lines(of: RunReport | Summary, runs: Sequence[RunReport]) -> Iterator[str]:
-    return (each.line() for each in worded(of, runs))
-
-
 def worded(of: RunReport | PhaseReport | Summary, runs: Sequence[RunReport]) -> Iterator[Figure]:
     """All that say something of their own, the most important first."""
     keys = [key for key in map(_key, of.efficiency) if not _REPEATS.fullmatch(key.name)]
@@ -124,7 +120,7 @@ def _spread(low: float, value: float, high: float) -> str:
     """Work over an energy with an even interval is a little lopsided, but is said as that is."""
     if math.isclose(value / low - 1, 1 - value / high, rel_tol=0.01):
         return f" ± {units.percent((high - low) / (high + low))}"
-    return units.plus_minus(1 - low / value, high / value - 1)
+    return units.plus_minus(low, value, high)
 
 
 def _words(name: str, value: float) -> tuple[str, str]:

@@ -16,6 +16,7 @@ from joulemesh_collector.model.live import (
     Total,
 )
 from joulemesh_collector.render import units
+from joulemesh_collector.render.tables import Table
 from joulemesh_collector.render.terminal import table, text
 
 _MISSING = {"agent_down": "agent down", "no_reading": "no reading", "no_agent": "read by no agent"}
@@ -147,7 +148,7 @@ def _runs(runs: list[RunState], cluster: ClusterState, age_s: float, most: int |
         ]
 
     headers = "Run", "", "So far", "Power", "Open", "Measured", "Age"
-    shown = table(headers, map(row, runs[:most]), left=2, spare="Open")
+    shown = table(Table(headers, list(map(row, runs[:most])), left=2), spare="Open")
     return Group(text(f"Running now: {len(runs):,}", "bold"), shown, *_more(runs, most))
 
 
@@ -183,5 +184,5 @@ def _agents(agents: list[AgentState], age_s: float, most: int | None) -> Group:
     title = text(
         f"Agents: {live:,} of {len(agents):,} live", "bold" + " red" * (live < len(agents))
     )
-    shown = table(("Agent", "State", "Behind", "Clock"), rows, left=2)
+    shown = table(Table(("Agent", "State", "Behind", "Clock"), rows, left=2))
     return Group(title, shown, *_more(agents, most), *notes)

@@ -5,11 +5,10 @@ from itertools import groupby
 
 from joulemesh_collector.model.report import Report, RunReport
 from joulemesh_collector.render import phrases, rules, scores, tables, units
-from joulemesh_collector.render.markup import markdown_table, markdown_text
+from joulemesh_collector.render.markup import markdown_document, markdown_table, markdown_text
 from joulemesh_collector.render.notices import notices
 from joulemesh_collector.render.titles import title
 from joulemesh_collector.render.units import label_text
-from joulemesh_proto import __version__
 
 
 def markdown(report: Report) -> str:
@@ -38,7 +37,7 @@ def markdown(report: Report) -> str:
             (each.severity, f"{text} ({each.code})") for each, text in phrases.condensed(findings)
         ]
         blocks += ["## Findings", _lines(said)]
-    return "\n\n".join([*filter(None, blocks), f"Written by joulemesh {__version__}."]) + "\n"
+    return markdown_document(report, blocks)
 
 
 def _run(run: RunReport, lines: Iterable[phrases.Line]) -> Iterator[str]:

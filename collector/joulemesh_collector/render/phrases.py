@@ -64,9 +64,7 @@ def extent(energy: Energy) -> str:
 
 
 def plus_minus(energy: Energy) -> str:
-    if energy.low_j is None or energy.high_j is None or not energy.total_j:
-        return ""
-    return units.plus_minus(1 - energy.low_j / energy.total_j, energy.high_j / energy.total_j - 1)
+    return units.plus_minus(energy.low_j, energy.total_j, energy.high_j)
 
 
 def interval(energy: Energy, uncertainty: Uncertainty) -> str:
@@ -241,15 +239,9 @@ def _ranged(value: float, low: float | None, high: float | None, unit: str) -> s
 
 def attributed(energy: Energy | None) -> Iterator[Line]:
     if energy and energy.is_split and (own_j := energy.attributed_j) is not None:
-        low_j, high_j = energy.attributed_low_j, energy.attributed_high_j
-        known = own_j and low_j is not None and high_j is not None
-        reach = (
-            units.plus_minus(1 - (low_j or 0) / own_j, (high_j or 0) / own_j - 1) if known else ""
-        )
-        yield (
-            "Attributed",
-            f"{joules(own_j)}{reach}: the run's part of what it shares, by convention",
-        )
+        reach = units.plus_minus(energy.attributed_low_j, own_j, energy.attributed_high_j)
+        said = f"{joules(own_j)}{reach}: the run's part of what it shares, by convention"
+        yield "Attributed", said
 
 
 def _energy_lines(run: RunReport, energy: Energy) -> Iterator[Line]:
@@ -333,8 +325,8 @@ def _work(unit: str, amount: float, duration_s: float) -> str:
 
 
 def efficiencies(of: RunReport | Summary, runs: Sequence[RunReport]) -> Iterator[Line]:
-    said = efficiency.lines(of, runs)
-    return (("" if number else "Efficiency", line) for number, line in enumerate(said))
+    for number, figure in enumerate(efficiency.worded(of, runs)):
+        yield "" if number else "Efficiency", figure.line()
 
 
 def condensed(findings: Sequence[tuple[str, Finding]]) -> Iterator[tuple[Finding, str]]:

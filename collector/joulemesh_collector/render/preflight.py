@@ -8,7 +8,8 @@ from rich.console import Group, RenderableType
 
 from joulemesh_collector.model.preflight import Check, Preflight
 from joulemesh_collector.render import terminal, units
-from joulemesh_collector.render.rules import WORDS as WORDS
+from joulemesh_collector.render.rules import WORDS
+from joulemesh_collector.render.tables import Table
 from joulemesh_collector.render.terminal import text
 from joulemesh_proto import nodeset
 
@@ -23,7 +24,7 @@ def print_preflight(result: Preflight, file: TextIO) -> None:
     rows = [(d.name, d.role, *map(_cell, d.checks())) for d in result.devices]
     sections: list[RenderableType] = [
         text(title + simulated, f"bold {STYLES[result.verdict]}"),
-        terminal.table(headers, rows, left=len(headers), spare="Role"),
+        terminal.table(Table(headers, rows, left=len(headers)), spare="Role"),
     ]
     remedies = _remedies((d.name, check) for d in result.devices for check in d.checks())
     remedies += [("fail", finding.message) for finding in result.findings]

@@ -218,7 +218,7 @@ def _shares(run: RunReport, energy: Energy) -> Iterator[tuple[str, list[Share]]]
 def _clocks(devices: Sequence[DeviceReport]) -> dict[str, object]:
     known = [each for each in devices if None not in (each.clock_offset_s, each.clock_bound_s)]
     known.sort(key=lambda each: (each.clock_bound_s, abs(each.clock_offset_s or 0)), reverse=True)
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (each.name, f"{each.clock_offset_s:+,.4f} s", units.si(each.clock_bound_s, "s", 2))
         for each in known[:_MOST_CLOCKS]
     ]

@@ -6,6 +6,7 @@ from rich.console import Group
 
 from joulemesh_collector.model.sensors import SensorChannel, SensorDevice, Sensors
 from joulemesh_collector.render import terminal, units
+from joulemesh_collector.render.tables import Table
 from joulemesh_collector.render.terminal import text
 
 
@@ -26,7 +27,7 @@ def _device(device: SensorDevice) -> Group:
     simulated = "  SIMULATED" if device.simulated else ""
     title = text(f"{device.name} ({device.role}): {whole}{simulated}", "bold")
     rows = [(c.name, c.source, c.boundary, _value(c)) for c in device.channels]
-    table = terminal.table(("Channel", "Source", "Boundary", "Reading"), rows, left=3)
+    table = terminal.table(Table(("Channel", "Source", "Boundary", "Reading"), rows, left=3))
     return Group(title, table) if rows else Group(title)
 
 

@@ -15,10 +15,20 @@ _SPARE = ("Attributed", "DC side", "MLPerf's", "Efficiency")
 
 
 class Table(NamedTuple):
-    header: tuple[str, ...]
-    rows: list[tuple[str, ...]]
+    header: Sequence[str]
+    rows: Sequence[Sequence[str]]
     left: int = 1
     """So many columns hold words, and the others figures."""
+
+    def filled(self) -> "Table":
+        """Without the columns that no row has anything in, but for the first."""
+        shown = [
+            n
+            for n in range(len(self.header))
+            if not n or any(row[n] not in ("", units.UNKNOWN) for row in self.rows)
+        ]
+        header, *rows = (tuple(row[n] for n in shown) for row in [self.header, *self.rows])
+        return Table(header, rows, sum(n < self.left for n in shown))
 
 
 def labels(runs: Sequence[RunReport]) -> dict[str, str]:
@@ -39,7 +49,7 @@ def flags(run: RunReport) -> str:
 
 
 def phases(run: RunReport) -> Table:
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (
             phase.name,
             units.duration(phase.duration_s),
@@ -60,7 +70,7 @@ def models(run: RunReport) -> Table | None:
     """None where it would add nothing to the run's own figures."""
     if len(run.models) < 2 and not any(each.energy_j for each in run.models):
         return None
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (
             each.name,
             f"{len(each.gpus):,}" if each.energy_j is not None else units.UNKNOWN,
@@ -88,7 +98,7 @@ def notable_devices(devices: Sequence[DeviceReport]) -> Sequence[DeviceReport]:
 
 def devices(shown: Sequence[DeviceReport]) -> Table:
     header = "Device", "Role", "Boundary", "Energy", "Mean power", "Measured", "Clock offset"
-    rows: list[tuple[str, ...]] = [
+    rows = [
         (
             device.name,
             _role(device),

@@ -1,17 +1,20 @@
 """The building blocks of terminal output, in which users' text stays text."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import TextIO
 
 from rich.cells import cell_len
 from rich.console import Console, ConsoleOptions, RenderableType, RenderResult
-from rich.table import Table
+from rich.table import Table as Grid
 from rich.text import Text
 
-from joulemesh_collector.render.units import UNKNOWN, printable
+from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.render.tables import Table
+from joulemesh_collector.render.units import printable
 
 _PIPED_WIDTH = 120
+_SEVERITIES = {"error": "bold red", "warning": "yellow", "info": "dim"}
 _PLAIN = {"µ": "u", "±": "+-"}
 
 
@@ -69,25 +72,24 @@ class _Columns:
         return cell + padding if index < self.left else padding + cell
 
 
-def table(
-    headers: Sequence[str], rows: Iterable[Sequence[str]], *, left: int = 1, spare: str = ""
-) -> RenderableType:
-    """The first `left` columns hold words, the others numbers.
-
-    Empty columns are left out, and so is the one headed `spare` where there is no room.
-    """
-    rows = list(rows)
-    shown = [
-        i for i in range(len(headers)) if not i or any(r[i] not in ("", UNKNOWN) for r in rows)
-    ]
-    cells = [[printable(row[i]) for i in shown] for row in [headers, *rows]]
-    return _Columns(cells, sum(index < left for index in shown), spare)
+def table(of: Table, spare: str = "") -> RenderableType:
+    """Empty columns are left out, and so is the one headed `spare` where there is no room."""
+    header, rows, left = of.filled()
+    return _Columns([list(map(printable, row)) for row in [header, *rows]], left, spare)
 
 
-def labelled(rows: Iterable[tuple[Text, Text]]) -> Table:
-    result = Table(box=None, show_header=False, padding=(0, 0, 0, 2))
+def labelled(rows: Iterable[tuple[Text, Text]]) -> Grid:
+    result = Grid(box=None, show_header=False, padding=(0, 0, 0, 2))
     result.add_column(no_wrap=True)
     result.add_column(overflow="fold")
     for row in rows:
         result.add_row(*row)
     return result
+
+
+def finding_rows(found: Iterable[tuple[Finding, str]]) -> list[tuple[Text, Text]]:
+    """For `labelled`. Each comes with what is said of it."""
+    return [
+        (text(each.severity, _SEVERITIES[each.severity]), text(f"{said} [{each.code}]"))
+        for each, said in found
+    ]

@@ -1,24 +1,23 @@
 """The report in a terminal."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 from typing import TextIO
 
 from rich.console import Group, RenderableType
 
-from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.report import Report
 from joulemesh_collector.render import phrases, rules, tables, terminal, units
 from joulemesh_collector.render.terminal import text
 from joulemesh_collector.render.units import label_text
 
 _VERDICT_STYLES = {"fail": "bold red", "unknown": "yellow", "pass": "green"}
-_STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
 
 
 def print_report(report: Report, file: TextIO) -> None:
     figures = _runs(report) if len(report.runs) > 1 else _run(report)
-    terminal.show(file, *figures, *_rules(report), *_findings(tables.findings(report)))
+    findings = terminal.finding_rows(phrases.condensed(tables.findings(report)))
+    terminal.show(file, *figures, *_rules(report), terminal.labelled(findings))
 
 
 def _lines(lines: Iterable[phrases.Line]) -> RenderableType:
@@ -26,10 +25,6 @@ def _lines(lines: Iterable[phrases.Line]) -> RenderableType:
         (text(label, "dim"), text(said, "" if number else "bold"))
         for number, (label, said) in enumerate(lines)
     )
-
-
-def _wide(table: tables.Table) -> RenderableType:
-    return terminal.table(table.header, table.rows, left=table.left, spare="Mean power")
 
 
 def _run(report: Report) -> Iterator[RenderableType]:
@@ -44,20 +39,19 @@ def _run(report: Report) -> Iterator[RenderableType]:
     yield _lines(phrases.alone(report))
     if run.energy is not None and len(run.devices) > 1:
         shown = tables.notable_devices(run.devices)
-        yield _wide(tables.devices(shown))
+        yield terminal.table(tables.devices(shown), spare="Mean power")
         if rest := len(run.devices) - len(shown):
             yield text(
                 f"  and {rest:,} more, measured at least as fully; --json has them all", "dim"
             )
     if len(run.phases) > 1:
-        phases = tables.phases(run)
-        yield terminal.table(phases.header, phases.rows)
+        yield terminal.table(tables.phases(run))
     if models := tables.models(run):
-        yield terminal.table(models.header, models.rows)
+        yield terminal.table(models)
 
 
 def _runs(report: Report) -> Iterator[RenderableType]:
-    yield _wide(tables.runs(report))
+    yield terminal.table(tables.runs(report), spare="Mean power")
     if lines := list(phrases.together(report)):
         yield _lines(lines)
 
@@ -73,11 +67,3 @@ def _rules(report: Report) -> Iterator[RenderableType]:
         )
         title = text(f"  Rules of {name}, as joulemesh reads them; no official review", "dim")
         yield Group(title, terminal.labelled(rows))
-
-
-def _findings(findings: Sequence[tuple[str, Finding]]) -> Iterator[RenderableType]:
-    if findings:
-        yield terminal.labelled(
-            (text(finding.severity, _STYLES[finding.severity]), text(f"{message} [{finding.code}]"))
-            for finding, message in phrases.condensed(findings)
-        )

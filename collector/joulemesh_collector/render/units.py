@@ -44,8 +44,11 @@ def percent(share: float) -> str:
     return f"{number(100 * share, 2)}%"
 
 
-def plus_minus(down: float, up: float) -> str:
-    """An interval by its two reaches, as shares of its value."""
+def plus_minus(low: float | None, value: float, high: float | None) -> str:
+    """An interval by its two reaches, as shares of its value. Empty where it has none."""
+    if low is None or high is None or not value:
+        return ""
+    down, up = 1 - low / value, high / value - 1
     if math.isclose(down, up, rel_tol=0.01):
         return f" ± {percent(up)}"
     return f" +{percent(up)}/-{percent(down)}"

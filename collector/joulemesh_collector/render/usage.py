@@ -6,51 +6,44 @@ from typing import TextIO
 
 from joulemesh_collector.model.usage import RUN, Row, Usage
 from joulemesh_collector.render import phrases, terminal, units
-from joulemesh_collector.render.markup import cell, markdown_list, markdown_table, markdown_text
+from joulemesh_collector.render.markup import (
+    Record,
+    codes,
+    csv_table,
+    markdown_document,
+    markdown_list,
+    markdown_table,
+    markdown_text,
+)
 from joulemesh_collector.render.tables import Table
-from joulemesh_proto import __version__
-
-Record = dict[str, str | float | None]
+from joulemesh_collector.render.terminal import text
 
 _CONVENTION = "What runs share is split by convention, not measured."
 _FIGURES = ("runs", "energy_j", "low_j", "high_j", "measured_j", "spread_j", "tokenless_j")
 _PRICED = ("cost", "co2e_kg", "water_l")
+_OWN_COLUMNS = "unallocated", "name", *_FIGURES, *_PRICED, "currency", "simulated", *codes(())
 _EFFICIENCIES = {"joules_per_token": "J/token", "gb_per_s_per_w": "GB/s/W"}
 
 
-def print_usage(usage: Usage, zone: tzinfo | None, file: TextIO) -> None:
-    header, rows, left = _table(usage, zone)
-    sections = [terminal.text(title(usage, zone), "bold")]
-    table = [terminal.table(header, rows, left=left, spare="Measured")] if rows else []
-    notes = [(each.severity, f"{each.message} [{each.code}]") for each in usage.findings]
-    said = [("Total", total(usage)), *notes]
-    lines = terminal.labelled((terminal.text(a, "dim"), terminal.text(b)) for a, b in said)
-    terminal.show(file, *sections, *table, lines)
-
-
-def filled_table(usage: Usage, zone: tzinfo | None) -> Table:
-    """Without the columns that no row has."""
-    header, rows, left = _table(usage, zone)
-    shown = [n for n in range(len(header)) if not n or any(r[n] not in ("", "-") for r in rows)]
-    body = [tuple(row[n] for n in shown) for row in rows]
-    return Table(tuple(header[n] for n in shown), body, sum(n < left for n in shown))
+def print_usage(usage: Usage, file: TextIO, zone: tzinfo | None = None) -> None:
+    rows = table(usage, zone)
+    lines = [(text("Total", "dim"), text(total(usage)))]
+    lines += terminal.finding_rows((each, each.message) for each in usage.findings)
+    shown = [terminal.table(rows, spare="Measured")] if rows.rows else []
+    terminal.show(file, text(title(usage, zone), "bold"), *shown, terminal.labelled(lines))
 
 
 def markdown(usage: Usage, zone: tzinfo | None) -> str:
-    header, rows, left = filled_table(usage, zone)
-    table = markdown_table(header, rows, left)
+    rows = table(usage, zone)
     notes = (f"{each.severity}: {each.message} ({each.code})" for each in usage.findings)
-    blocks = [f"# {markdown_text(title(usage, zone))}", table * bool(rows)]
-    blocks.append(markdown_list([f"Total: {total(usage)}", *notes]))
-    return "\n\n".join([*filter(None, blocks), f"Written by joulemesh {__version__}."]) + "\n"
+    blocks = [f"# {markdown_text(title(usage, zone))}", markdown_table(*rows) * bool(rows.rows)]
+    return markdown_document(usage, [*blocks, markdown_list([f"Total: {total(usage)}", *notes])])
 
 
 def records(usage: Usage) -> list[Record]:
     """A row each, the unallocated ones too, so that `energy_j` adds up to the total."""
     about: Record = {"currency": usage.currency, "simulated": usage.simulated}
-    for severity in ("error", "warning"):
-        codes = dict.fromkeys(each.code for each in usage.findings if each.severity == severity)
-        about[f"{severity}s"] = " ".join(codes)
+    about |= codes(usage.findings)
     found: list[Record] = []
     for row, unallocated in _in_order(usage):
         own: Record = {"unallocated": unallocated, "name": row.name}
@@ -62,23 +55,18 @@ def records(usage: Usage) -> list[Record]:
     return found
 
 
-def columns(usage: Usage, rows: list[Record]) -> list[str]:
-    fixed = ["start", "end", *map(_column, usage.by), *_own_columns()]
-    return list(dict.fromkeys([*fixed, *(column for row in rows for column in row)]))
+def columns(usage: Usage) -> list[str]:
+    """Those that every usage has."""
+    return ["start", "end", *map(_column, usage.by), *_OWN_COLUMNS]
 
 
-def spreadsheet(usage: Usage) -> str:
-    names = columns(usage, rows := records(usage))
-    lines = [map(cell, names), *(map(cell, map(row.get, names)) for row in rows)]
-    return "".join(",".join(line) + "\n" for line in lines)
-
-
-def _own_columns() -> tuple[str, ...]:
-    return "unallocated", "name", *_FIGURES, *_PRICED, "currency", "simulated", "errors", "warnings"
+def spreadsheet(usage: Usage, zone: tzinfo | None = None) -> str:
+    """Its times are in UTC, whatever the zone."""
+    return csv_table(records(usage), columns(usage))
 
 
 def _column(key: str) -> str:
-    taken = key in ("start", "end", *_own_columns()) or key.startswith(("work.", "efficiency."))
+    taken = key in ("start", "end", *_OWN_COLUMNS) or key.startswith(("work.", "efficiency."))
     return f"label.{key}" if taken else key
 
 
@@ -113,28 +101,17 @@ def _money(amount: float | None) -> str:
     return f"{amount:,.2f}" if abs(amount) >= 1 else units.number(amount, 3)
 
 
-def _table(usage: Usage, zone: tzinfo | None) -> Table:
+def table(usage: Usage, zone: tzinfo | None) -> Table:
     rows = _in_order(usage)
     timed = len({row.start for row, _ in rows}) > 1
     words = [*["From"] * timed, *(usage.by or ["Used by"]), *["Name"] * (RUN in usage.by)]
     cost = f"Cost {usage.currency or ''}".strip()
-    header = (
-        *words,
-        "Runs",
-        "Energy",
-        "95%",
-        "Measured",
-        cost,
-        "CO2e",
-        "Work",
-        "Efficiency",
-        "No token",
-    )
+    figures = "Runs", "Energy", "95%", "Measured", cost, "CO2e", "Work", "Efficiency", "No token"
     body = [
         (*[_local(row.start, zone)] * timed, *keys_of(usage, row, nobody), *_figures(row))
         for row, nobody in rows
     ]
-    return Table(header, body, len(words))
+    return Table([*words, *figures], body, len(words)).filled()
 
 
 def keys_of(usage: Usage, row: Row, unallocated: bool) -> list[str]:
@@ -150,9 +127,7 @@ def _figures(row: Row) -> Iterator[str]:
     joules = row.energy_j
     yield str(row.runs or "")
     yield units.si(joules / 3600, "Wh")
-    yield (
-        units.plus_minus(1 - row.low_j / joules, row.high_j / joules - 1).strip() if joules else ""
-    )
+    yield units.plus_minus(row.low_j, joules, row.high_j).strip()
     yield f"{row.measured_j / joules:.1%}" if joules else ""
     yield _money(row.cost)
     yield units.UNKNOWN if row.co2e_kg is None else f"{units.number(row.co2e_kg)} kg"

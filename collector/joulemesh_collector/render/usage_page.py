@@ -10,7 +10,7 @@ from joulemesh_collector.model.usage import Row, Usage
 from joulemesh_collector.render import time_chart, units
 from joulemesh_collector.render.pages import page
 from joulemesh_collector.render.time_chart import Area, Mark, Plot
-from joulemesh_collector.render.usage import filled_table, keys_of, title, total
+from joulemesh_collector.render.usage import keys_of, table, title, total
 
 _COLOURS = ("c1", "c2", "c3", "c4", "c5")
 _MOST_MARKS, _MOST_ROWS = 4, 5000
@@ -20,14 +20,9 @@ _Layer = tuple[str, str]
 
 
 def usage_page(usage: Usage, zone: tzinfo | None) -> str:
-    layers, table = _layers(usage), filled_table(usage, zone)
-    edges = sorted(
-        {
-            usage.start,
-            usage.end,
-            *(at for r in usage.rows + usage.unallocated for at in (r.start, r.end)),
-        }
-    )
+    layers, shown = _layers(usage), table(usage, zone)
+    ends = (at for row in usage.rows + usage.unallocated for at in (row.start, row.end))
+    edges = sorted({usage.start, usage.end, *ends})
     joules = {layer: sum(row.energy_j for row in rows) for layer, rows in layers.items()}
     plot, marks = _stacked(layers, edges, zone) if usage.total_j and len(edges) > 2 else (None, [])
     return page(
@@ -38,8 +33,8 @@ def usage_page(usage: Usage, zone: tzinfo | None) -> str:
         shares=[(*layer, units.si(j / 3600, "Wh"), j) for layer, j in joules.items()],
         plot=plot,
         marks=marks,
-        table=table._replace(rows=table.rows[:_MOST_ROWS]),
-        more=max(0, len(table.rows) - _MOST_ROWS),
+        table=shown._replace(rows=shown.rows[:_MOST_ROWS]),
+        more=max(0, len(shown.rows) - _MOST_ROWS),
     )
 
 

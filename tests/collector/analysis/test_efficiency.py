@@ -4,7 +4,7 @@ import pytest
 
 from joulemesh_collector.analysis.report.build import report_run
 from joulemesh_collector.model.run import BenchmarkFacts, Facts
-from joulemesh_collector.render import efficiency
+from joulemesh_collector.render import phrases
 from peers.builders.recordings import counter, findings, power, recording, system, trace
 
 NODE = trace(power(), 8000)
@@ -43,7 +43,7 @@ def test_tokens_in_every_form():
 def test_gflops_per_watt():
     run = report(NODE, work={"flops": 400e12 * 100})
     assert run.efficiency["gflops_per_w"] == pytest.approx(400_000 / 8000)
-    (line,) = efficiency.lines(run, [run])
+    [(_, line)] = phrases.efficiencies(run, [run])
     assert line.startswith("50.00 GFLOPS/W ± ")
 
 

@@ -9,6 +9,7 @@ import pytest
 from markdown_it import MarkdownIt
 
 from joulemesh_collector.analysis.report.build import build_report
+from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.render import axes
 from joulemesh_collector.render.documents import FORMATS, document
 from joulemesh_collector.render.markup import markdown_text
@@ -60,6 +61,30 @@ def test_markdown_shows_names_as_they_are(name):
     assert texts[0] == [f"Energy of {name}"]
     assert [name] in texts
     assert parser.parse(markdown_text(name))[0].type == "paragraph_open"
+
+
+def code_and_text(document):
+    tokens = MarkdownIt("commonmark").enable("table").parse(document)
+    inline = [child for each in tokens for child in each.children or ()]
+    assert {each.type for each in inline} <= {"text", "code_inline", "strong_open", "strong_close"}
+    code = [each.content for each in inline if each.type == "code_inline"]
+    return code, "".join(each.content for each in inline if each.type == "text")
+
+
+def test_markdown_shows_the_commands_and_keys_of_messages_as_code():
+    report = build_report([recording(trace(power(), 1000))])
+    said = "Try `--work <unit>_*=N` or `a&b`, not <b>this</b>, `a|b` or a lone `."
+    report.findings.append(Finding("own", "info", said))
+    code, text = code_and_text(document(report, "markdown"))
+    assert code == ["joulemesh calibrate", "accuracy", "--work <unit>_*=N", "a&b"]
+    assert "Try  or , not <b>this</b>, `a|b` or a lone `." in text
+
+
+@pytest.mark.parametrize("name", ["a `b` c", "a `<b>", "(`[a](b)`)"])
+def test_a_name_with_backticks_stays_text_within_a_message(name):
+    report = build_report([recording(trace(power(), 1000), devices=("n1", name))])
+    report.findings.append(Finding("own", "info", f"Of {name}, see `joulemesh sensors`."))
+    assert f"Of {name}, see" in code_and_text(document(report, "markdown"))[1]
 
 
 @pytest.mark.parametrize("kind", ["html", "markdown"])

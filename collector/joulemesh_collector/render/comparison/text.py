@@ -11,7 +11,6 @@ from joulemesh_collector.render.comparison import words
 from joulemesh_collector.render.comparison.plane import Plane, plane
 from joulemesh_collector.render.terminal import text
 
-_STYLES = {"error": "bold red", "warning": "yellow", "info": "dim"}
 _COLUMNS, _LEAST_ROWS = 56, 10
 
 
@@ -24,16 +23,10 @@ def _sections(result: words.Shown) -> Iterator[RenderableType]:
     if result.simulated:
         title.append("  SIMULATED", "bold yellow")
     yield title
-    header, rows, left = words.table(result)
-    yield terminal.table(header, rows, left=left, spare="Mean power")
+    yield terminal.table(words.table(result), spare="Mean power")
     lines = []
-    for number, pair in enumerate(words.against_base(result), 1):
-        row = words.pair_row(result, pair)
-        said = f"{row.value}: {row.verdict}" if row.value else row.verdict
-        lines += [
-            (text(f"{words.mark(number)} against A"), text(said)),
-            (text(""), text(row.why, "dim")),
-        ]
+    for row in words.pair_rows(result):
+        lines += [(text(row.against), text(row.said)), (text(""), text(row.why, "dim"))]
     lines += [(text(label, "dim"), text(said)) for label, said in words.summary(result)]
     if lines:
         yield terminal.labelled(lines)
@@ -41,10 +34,7 @@ def _sections(result: words.Shown) -> Iterator[RenderableType]:
         heading = text(f"  {words.plot_title(result)}, with 95% intervals", "dim")
         yield Group(heading, *(Text(line, no_wrap=True, overflow="crop") for line in _plot(drawn)))
     if result.findings:
-        yield terminal.labelled(
-            (text(finding.severity, _STYLES[finding.severity]), text(f"{said} [{finding.code}]"))
-            for finding, said in words.findings(result)
-        )
+        yield terminal.labelled(terminal.finding_rows(words.findings(result)))
 
 
 def _plot(drawn: Plane) -> Iterator[str]:

@@ -35,10 +35,14 @@ _MOST_NAMED = 6
 
 
 class PairRow(NamedTuple):
-    label: str
+    against: str
     verdict: str
     value: str
     why: str
+
+    @property
+    def said(self) -> str:
+        return f"{self.value}: {self.verdict}" if self.value else self.verdict
 
 
 def entries(result: Shown) -> Sequence[Group | SweepPoint]:
@@ -209,12 +213,7 @@ def table(result: Shown) -> Table:
     header = name, "Note", "Runs", value, "Spread", speed, "Mean power", "GPU limit", last
     limits = gpu_limits_w(result)
     rows = [_row(result, n, each, limits[n]) for n, each in enumerate(entries(result))]
-    shown = [n for n in range(len(header)) if any(r[n] not in ("", units.UNKNOWN) for r in rows)]
-    return Table(
-        tuple(header[n] for n in shown),
-        [tuple(row[n] for n in shown) for row in rows],
-        sum(n < 2 for n in shown),
-    )
+    return Table(header, rows, left=2).filled()
 
 
 def gpu_limits_w(result: Shown) -> list[list[float]]:
@@ -275,9 +274,8 @@ def _value(result: Result, of: Estimate | None) -> str:
 
 
 def _margin(of: Estimate) -> str:
-    if of.low is None or of.high is None or math.isclose(of.low, of.high):
-        return ""
-    return units.plus_minus(1 - of.low / of.mean, of.high / of.mean - 1)
+    exact = math.isclose(of.low or 0, of.high or 0)
+    return "" if exact else units.plus_minus(of.low, of.mean, of.high)
 
 
 def signed(share: float) -> str:
@@ -299,9 +297,14 @@ def against_base(result: Shown) -> list[Pair]:
     return [pair for pair in result.pairs if pair.base == result.groups[0].label]
 
 
-def pair_row(result: Result, pair: Pair) -> PairRow:
+def pair_rows(result: Shown) -> list[PairRow]:
+    pairs = enumerate(against_base(result), 1)
+    return [_pair_row(result, f"{mark(number)} against A", pair) for number, pair in pairs]
+
+
+def _pair_row(result: Result, against: str, pair: Pair) -> PairRow:
     if pair.value is None or pair.time is None:
-        return PairRow(pair.other, "not compared", "", ", ".join(pair.obstacles))
+        return PairRow(against, "not compared", "", ", ".join(pair.obstacles))
     why = [
         f"speed {_change(pair.speed)}" if pair.speed else f"time {_change(pair.time)}",
         "same meters" if pair.same_meters else "different meters",
@@ -314,7 +317,7 @@ def pair_row(result: Result, pair: Pair) -> PairRow:
         why.append(f"about {pair.repeats_needed} repeats of each would settle {what}")
     elif "spread" in pair.value.terms and "unclear" in (verdict, pair.gate) and _repeated(result):
         why.append(f"more repeats would hardly settle {what}")
-    return PairRow(pair.other, said, _change(pair.value), "; ".join(why))
+    return PairRow(against, said, _change(pair.value), "; ".join(why))
 
 
 def _repeated(result: Result) -> bool:
