@@ -11,11 +11,9 @@ import numpy as np
 
 from joulemesh_collector.formats import dates, stamps, text
 from joulemesh_collector.formats.mlperf import mllog
+from joulemesh_collector.formats.power.contents import Contents, channel
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
-from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.system import DeviceSpec
-from joulemesh_collector.model.trace import Floats, Stamps, Trace
-from joulemesh_proto.channels import POWER, Channel
+from joulemesh_collector.model.trace import Floats, Stamps
 from joulemesh_proto.errors import InputError
 
 NAME = "a PTDaemon log (spl.txt)"
@@ -39,32 +37,16 @@ class Readings:
     """All of them carry the mark of a ranging run."""
     cut: bool
 
-    def traces(self, stamps_ns: Stamps, device: str, source: str) -> list[Trace]:
-        channel = Channel(
-            device=device,
-            name="power",
-            quantity=POWER,
-            kind="instant",
-            boundary="wall",
-            meter="ptdaemon",
-            resolution=0.0,
+    def placed_at(self, stamps_ns: Stamps, device: str, source: Path | str) -> PowerFile:
+        log, wall = (
+            Contents(source, device),
+            channel(device, "power", boundary="wall", meter="ptdaemon"),
         )
-        usable = self.watts > 0
-        trace = Trace(channel, stamps_ns[usable], self.watts[usable], source)
-        return [trace] if usable.any() else []
-
-    def findings(self, device: str, source: str) -> list[Finding]:
-        findings = []
-        if bad := int(np.count_nonzero(~(self.watts > 0))):
-            message = (
-                f"{source} has {bad:,} of {len(self.watts):,} readings that are zero, negative or"
-                " not a number. They are left out; check the analyzer's range and wiring."
-            )
-            findings.append(Finding("bad_readings", "warning", message, device))
+        advice = "They are left out; check the analyzer's range and wiring."
+        log.add_positive(wall, stamps_ns, self.watts, advice)
         if self.cut:
-            message = f"{source} ends within a line, which is left out. Check that it is whole."
-            findings.append(Finding("log_cut", "warning", message, device))
-        return findings
+            log.warn("log_cut", "ends within a line, which is left out. Check that it is whole.")
+        return log.power_file(zoneless=not self.zoned)
 
 
 def recognizes(head: str) -> bool:
@@ -74,12 +56,7 @@ def recognizes(head: str) -> bool:
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
     log = readings(content, path, options.day_first)
     placed = log.clock_ns if log.zoned else stamps.placed(log.clock_ns, options.zone, path)
-    return PowerFile(
-        log.traces(placed, options.device, str(path)),
-        [DeviceSpec(name=options.device)],
-        log.findings(options.device, str(path)),
-        zoneless=not log.zoned,
-    )
+    return log.placed_at(placed, options.device, path)
 
 
 def readings(

@@ -1,23 +1,22 @@
 """What a site's series in InfluxDB meter: their devices by tags, and their units by names."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from functools import partial
 from itertools import combinations
 
 import numpy as np
 
+from joulemesh_collector.formats.grouping import grouped
+from joulemesh_collector.formats.power.contents import Contents, channel
 from joulemesh_collector.formats.power.prometheus import query_result
 from joulemesh_collector.formats.power.prometheus.query_result import Metric
 from joulemesh_collector.formats.power.table import headings
 from joulemesh_collector.formats.power.table.headings import Unit
 from joulemesh_collector.formats.power_file import PowerFile
-from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.system import DeviceSpec
-from joulemesh_collector.model.trace import Trace
 from joulemesh_collector.remote.influxdb_query import Database, Query, points
 from joulemesh_proto import limits
-from joulemesh_proto.channels import ENERGY, POWER, UNSTATED, Channel
+from joulemesh_proto.channels import POWER
 from joulemesh_proto.errors import InputError
 
 # Where Telegraf polls other machines, `host` is the one that it runs on.
@@ -28,99 +27,75 @@ _UNKNOWN_W = 0xFFFF
 
 
 def fetch(database: Database, query: Query, spans_s: Sequence[tuple[int, int]]) -> list[Metric]:
-    pieces: dict[tuple[tuple[str, str], ...], list[Metric]] = defaultdict(list)
+    pieces = []
     for span in spans_s:
         for each in (found for found in points(database, query, *span) if found.values):
             tags = {key: value for key, value in each.tags.items() if value}
             stamps, values = zip(*each.values, strict=True)
-            metric = Metric(tags, np.array(stamps, np.int64), np.array(values, np.float64))
-            pieces[tuple(sorted(tags.items()))].append(metric)
-    return [query_result.joined(same) for same in pieces.values()]
+            pieces.append(Metric(tags, np.array(stamps, np.int64), np.array(values, np.float64)))
+    by_tags = grouped(pieces, lambda piece: frozenset(piece.labels.items()))
+    return [query_result.joined(same) for same in by_tags.values()]
 
 
 def power_file(
     answers: Sequence[tuple[Query, list[Metric]]], source: str, unnamed: str, unit: str | None
 ) -> PowerFile:
     """`unnamed` is the device of series whose tags name none."""
-    traces: list[Trace] = []
-    findings: list[Finding] = []
+    log = Contents(source)
     for query, metrics in answers:
-        devices: dict[str, list[Metric]] = defaultdict(list)
-        for metric in metrics:
-            devices[_device(query, metric, source) or unnamed].append(metric)
-        if twice := devices.keys() & {trace.channel.device for trace in traces}:
+        devices = grouped(metrics, partial(_device, log, query, unnamed))
+        if twice := devices.keys() & {trace.channel.device for trace in log.traces}:
             raise InputError(
                 f"two of --query give series of {min(twice)}; keep one for each device"
             )
         for device, own in sorted(devices.items()):
-            for channel, metric in _channels(query, device, own, source, unit, findings):
-                traces.append(_trace(channel, metric, source, findings))
-    names = dict.fromkeys(trace.channel.device for trace in traces)
-    return PowerFile(traces, [DeviceSpec(name=n) for n in names], list(dict.fromkeys(findings)))
+            _add_device(log, query, device, own, unit)
+    return log.power_file()
 
 
-def _trace(channel: Channel, metric: Metric, source: str, findings: list[Finding]) -> Trace:
-    def note(message: str) -> None:
-        findings.append(Finding("bad_readings", "warning", f"{source} {message}", channel.device))
-
-    values, is_power = metric.values, channel.quantity == POWER
-    sound = (values >= 0) & (values <= limits.LARGEST) & ~(is_power & (values == _UNKNOWN_W))
-    if dropped := int((~sound).sum()):
-        note(f"has {dropped:,} impossible readings, which are left out.")
-    if is_power and 0 < (zeros := int((values == 0).sum())) < sound.sum():
-        note(
-            f"has 0 W in {zeros:,} of {len(values):,} points of {channel.name}, which count as such."
-            " If they stand for no reading, leave them out with WHERE."
-        )
-    return Trace(channel, metric.stamps_ns[sound], values[sound], source)
-
-
-def _device(query: Query, metric: Metric, source: str) -> str:
+def _device(log: Contents, query: Query, unnamed: str, metric: Metric) -> str:
     if query.device_tag is None:
-        return next((metric.labels[tag] for tag in _DEVICE_TAGS if tag in metric.labels), "")
+        return next((metric.labels[tag] for tag in _DEVICE_TAGS if tag in metric.labels), unnamed)
     if query.device_tag not in metric.labels:
-        raise InputError(
-            f"{source} has a series with no tag {query.device_tag!r}, only"
+        raise log.error(
+            f"has a series with no tag {query.device_tag!r}, only"
             f" {', '.join(metric.labels) or 'none'}; check GROUP BY in --query"
         )
     return metric.labels[query.device_tag]
 
 
-def _channels(
-    query: Query,
-    device: str,
-    metrics: list[Metric],
-    source: str,
-    stated: str | None,
-    findings: list[Finding],
-) -> Iterator[tuple[Channel, Metric]]:
-    units = {_unit(query, metric, source, stated, findings) for metric in metrics}
+def _add_device(
+    log: Contents, query: Query, device: str, metrics: list[Metric], stated: str | None
+) -> None:
+    units = {_unit(log, query, metric, stated) for metric in metrics}
     if len(units) > 1:
-        raise InputError(f"{source} has series of {device} in several units; narrow --query")
+        raise log.error(f"has series of {device} in several units; narrow --query")
     metrics = _continued(metrics)
-    tags = sorted({tag for metric in metrics for tag in metric.labels})
-    tags = [tag for tag in tags if len({metric.labels.get(tag) for metric in metrics}) > 1]
+    tags = query_result.differing_labels(metrics)
     feeds = [",".join(f"{tag}={metric.labels.get(tag, '')}" for tag in tags) for metric in metrics]
-    _check_pollers(device, metrics, source)
+    _check_pollers(log, device, metrics)
     if len(metrics) > 1 and not query.summed:
-        raise InputError(
-            f"{source} has {len(metrics)} series of {device} ({'; '.join(feeds[:3])}), and does not"
+        raise log.error(
+            f"has {len(metrics)} series of {device} ({'; '.join(feeds[:3])}), and does not"
             f" say whether they add up; pick one with WHERE, add them with SELECT sum({query.field}),"
             " or name the tag of the device with GROUP BY"
         )
-    unit, meter = units.pop(), f"{query.measurement}.{query.field}"
+    (quantity, factor), meter = units.pop(), f"{query.measurement}.{query.field}"
     for feed, metric in zip(feeds, metrics, strict=True):
-        channel = Channel(
-            device=device,
-            name=f"{meter}/{feed}" if feed else meter,
-            quantity=unit.quantity,
-            kind="counter" if unit.quantity == ENERGY else "instant",
-            boundary=UNSTATED,
-            meter=meter,
-            feed=feed,
-            resolution=0.0,
-        )
-        yield channel, Metric(metric.labels, metric.stamps_ns, metric.values * unit.factor)
+        name, values = f"{meter}/{feed}" if feed else meter, metric.values * factor
+        is_power = quantity == POWER
+        sound = (values >= 0) & (values <= limits.LARGEST) & ~(is_power & (values == _UNKNOWN_W))
+        if dropped := int((~sound).sum()):
+            message = f"has {dropped:,} impossible readings, which are left out."
+            log.warn("bad_readings", message, device)
+        if is_power and 0 < (zeros := int((values == 0).sum())) < sound.sum():
+            message = (
+                f"has 0 W in {zeros:,} of {len(values):,} points of {name}, which count as such."
+                " If they stand for no reading, leave them out with WHERE."
+            )
+            log.warn("bad_readings", message, device)
+        made = channel(device, name, quantity, meter=meter, feed=feed)
+        log.add_trace(made, metric.stamps_ns[sound], values[sound])
 
 
 def _changed_tags(one: Metric, other: Metric) -> set[str]:
@@ -140,20 +115,18 @@ def _continued(metrics: list[Metric]) -> list[Metric]:
     return [query_result.joined(each) for each in meters]
 
 
-def _check_pollers(device: str, metrics: list[Metric], source: str) -> None:
+def _check_pollers(log: Contents, device: str, metrics: list[Metric]) -> None:
     polled = [m for m in metrics if any(m.labels.get(tag) == device for tag in _POLLED_TAGS)]
     for one, other in combinations(polled, 2):
         if _changed_tags(one, other) == {"host"}:
             hosts = " and ".join(sorted(each.labels.get("host", "") for each in (one, other)))
-            raise InputError(
-                f"{source} has one meter of {device} from two hosts, {hosts}, and a sum would count"
+            raise log.error(
+                f"has one meter of {device} from two hosts, {hosts}, and a sum would count"
                 " it twice; pick one host with WHERE, or if they are the devices, GROUP BY host"
             )
 
 
-def _unit(
-    query: Query, metric: Metric, source: str, stated: str | None, findings: list[Finding]
-) -> Unit:
+def _unit(log: Contents, query: Query, metric: Metric, stated: str | None) -> Unit:
     """The series' own goes before --unit, as in a table."""
     tag, names = metric.labels.get("unit"), (query.field, query.measurement)
     own = headings.unit(tag) if tag else None
@@ -162,13 +135,12 @@ def _unit(
         return own
     what = f"{query.measurement}.{query.field}" + (f" (in {tag})" if tag else "")
     if (tag and not own) or headings.is_other_quantity(query.field):
-        raise InputError(f"{what} of {source} is neither power nor energy; narrow --query")
+        raise InputError(f"{what} of {log.source} is neither power nor energy; narrow --query")
     if stated is not None:
         if not (given := headings.unit(stated)) or math.isnan(given.factor):
             raise InputError(f"--unit: {stated!r} is no clear unit; write it like W, mW, kWh or J")
         return given
     if own or any(map(headings.hints_at_unit, names)):
-        raise InputError(f"the unit of {what} in {source} is unclear; give it with --unit")
-    message = f"{source} gives no unit for {what}, which is read as watts. Check that it is."
-    findings.append(Finding("unit_assumed", "warning", message))
+        raise InputError(f"the unit of {what} in {log.source} is unclear; give it with --unit")
+    log.warn("unit_assumed", f"gives no unit for {what}, which is read as watts. Check that it is.")
     return Unit(POWER, 1.0)

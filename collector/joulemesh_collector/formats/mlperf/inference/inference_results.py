@@ -18,7 +18,7 @@ from joulemesh_collector.formats.power import ptdaemon
 from joulemesh_collector.model import progress
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import PERFORMANCE, BenchmarkFacts, Facts, Phase, Run, Window
-from joulemesh_collector.model.trace import Floats, Recording, Stamps
+from joulemesh_collector.model.trace import Floats, Recording, Stamps, Trace
 from joulemesh_proto.errors import InputError
 
 NAME = "an MLPerf Inference result or LoadGen's detail log"
@@ -105,11 +105,13 @@ def _recording(
     shifts = _shifts(test, session)
     edges = _placed(np.array(log.window, np.int64), shifts.get("client"), zone, test.path)
     window = int(edges[0]), int(edges[1])
-    figures, findings, traces = _performance(test), [*log.findings, *skipped], []
+    figures, findings = _performance(test), [*log.findings, *skipped]
+    traces: list[Trace] = []
     if power is not None:
         at = _placed(power.clock_ns, shifts.get("server"), zone, test.path.with_name("spl.txt"))
-        traces = power.traces(at, DEVICE, "spl.txt")
-        findings += power.findings(DEVICE, "spl.txt")
+        spl = power.placed_at(at, DEVICE, "spl.txt")
+        traces += spl.traces
+        findings += spl.findings
         figures |= _metering(test, session, _inside(at, power.watts, window))
     folder = layout.result_folder(test.path)
     repeats = [each.log.window for each in tests if layout.result_folder(each.path) == folder]

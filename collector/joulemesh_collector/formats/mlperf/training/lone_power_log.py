@@ -8,9 +8,7 @@ from joulemesh_collector.model.system import DeviceSpec
 
 NAME = "an MLPerf Training power log (`:::MLLOG` power readings)"
 
-
-def recognizes(head: str) -> bool:
-    return power_log.recognizes(head)
+recognizes = power_log.recognizes
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:

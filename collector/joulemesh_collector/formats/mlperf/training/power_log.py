@@ -9,10 +9,11 @@ import numpy as np
 
 from joulemesh_collector.formats import text
 from joulemesh_collector.formats.mlperf import mllog
+from joulemesh_collector.formats.power.contents import Contents, channel
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import OfficialShare, Window
 from joulemesh_collector.model.trace import Floats, Stamps, Trace
-from joulemesh_proto.channels import POWER, Channel, Role
+from joulemesh_proto.channels import Role
 from joulemesh_proto.errors import InputError
 
 _START = "power_measurement_start"
@@ -22,8 +23,8 @@ _EFFICIENCY = "conversion_eff"
 _ESTIMATE = "interconnect_power_est"
 _MOST_WATTS = 1e10
 
-# The events other than readings, by key, each with the number of readings before it.
 _Marks = dict[str, list[tuple[int, mllog.Event]]]
+"""The other events by key, in the order of the first of each, with the number of readings before."""
 
 
 @dataclass(frozen=True)
@@ -84,48 +85,49 @@ def recognizes(head: str) -> bool:
 
 
 def parse_power(content: str, path: Path, device: str, source: str) -> PowerLog:
-    stamps, watts, events, marks = _read(content, path)
-    if not (len(watts) or marks[_START] or marks[_ESTIMATE]):
+    stamps, watts, marks = _read(content, path)
+    if not (len(watts) or _START in marks or _ESTIMATE in marks):
         raise InputError(
             f"{path} has no MLLOG line with {_READING} or {_ESTIMATE}; "
             "replace it with the device's power log, or move it away"
         )
-    if (
-        not marks[_STOP]
-        and (rest := content[content.rfind("\n") + 1 :]).strip()
-        and "}" not in rest
-    ):
+    rest = content[content.rfind("\n") + 1 :]
+    if _STOP not in marks and rest.strip() and "}" not in rest:
         raise mllog.BrokenLine(content.count("\n") + 1, rest, "is cut off").error(path)
 
     efficiency = _efficiency(marks, path)
-    estimates = [_estimate(event, path) for _, event in marks[_ESTIMATE]]
-    usable = watts > 0
-    channel = Channel(
-        device=device,
-        name="power",
-        quantity=POWER,
-        kind="instant",
-        boundary="whole" if efficiency is None else "wall",
-        meter="mlperf",
-        resolution=0.0,
+    estimates = [_estimate(event, path) for _, event in marks.get(_ESTIMATE, [])]
+    log, boundary = Contents(source, device), "whole" if efficiency is None else "wall"
+    advice = "They are left out of the aligned energy; check the meter."
+    log.add_positive(
+        channel(device, "power", boundary=boundary, meter="mlperf"), stamps, watts, advice
     )
+    if _STOP not in marks and (len(watts) or not estimates):
+        message = f"has no {_STOP} line, so it may be cut short. Check that it was copied whole."
+        log.warn("log_cut", message)
+    if len(estimates) > 1:
+        message = (
+            f"has {len(estimates)} {_ESTIMATE} lines, and only the first ({estimates[0]:,g} W) "
+            "counts. Give each switch a file of its own, or state their sum once."
+        )
+        log.warn("mlperf_estimate", message)
+    elif estimates == [0]:
+        message = "declares 0 W, which is taken as unknown. Remove it if the run used no switch."
+        log.warn("mlperf_estimate", message)
     return PowerLog(
-        trace=Trace(channel, stamps[usable], watts[usable], source) if usable.any() else None,
+        trace=log.traces[0] if log.traces else None,
         conversion_eff=efficiency,
         declared_w=estimates[0] if estimates and estimates[0] > 0 else None,
-        declared_eff=_efficiency_before(_ESTIMATE, events, marks),
-        measurement=_measurement(stamps, watts, events, marks),
-        findings=tuple(
-            Finding(code, "warning", f"{source} {message}", device)
-            for code, message in _remarks(watts, estimates, marks)
-        ),
+        declared_eff=_efficiency_before(_ESTIMATE, marks),
+        measurement=_measurement(stamps, watts, marks),
+        findings=tuple(log.findings),
     )
 
 
-def _read(content: str, path: Path) -> tuple[Stamps, Floats, list[mllog.Event], _Marks]:
+def _read(content: str, path: Path) -> tuple[Stamps, Floats, _Marks]:
     """The readings, and the other events that matter. It goes piece by piece, to save memory."""
-    columns, events, count, lines = [], [], 0, 0
-    marks: _Marks = {key: [] for key in (_START, _STOP, _EFFICIENCY, _ESTIMATE)}
+    columns, count, lines = [], 0, 0
+    marks: _Marks = {}
     for piece in text.pieces(content):
         log, readings = mllog.parse(piece + "\n"), []
         if log.broken:
@@ -133,13 +135,12 @@ def _read(content: str, path: Path) -> tuple[Stamps, Floats, list[mllog.Event], 
         for event in log.events:
             if event.key == _READING:
                 readings.append(event)
-            elif event.key in marks:
-                marks[event.key].append((count + len(readings), event))
-                events.append(event)
+            elif event.key in (_START, _STOP, _EFFICIENCY, _ESTIMATE):
+                marks.setdefault(event.key, []).append((count + len(readings), event))
         columns.append(_columns(readings))
         count, lines = count + len(readings), lines + piece.count("\n") + 1
     stamps, watts = map(np.concatenate, zip(*columns, strict=True))
-    return stamps, watts, events, marks
+    return stamps, watts, marks
 
 
 def _columns(readings: list[mllog.Event]) -> tuple[Stamps, Floats]:
@@ -156,7 +157,7 @@ def _columns(readings: list[mllog.Event]) -> tuple[Stamps, Floats]:
 
 
 def _efficiency(marks: _Marks, path: Path) -> float | None:
-    stated = [event.value for _, event in marks[_EFFICIENCY]]
+    stated = [event.value for _, event in marks.get(_EFFICIENCY, [])]
     for value in stated:
         if not 0 < mllog.number(value) <= 1:
             raise InputError(f"{path}: {_EFFICIENCY} is {value!r}; write a fraction, such as 0.96")
@@ -165,12 +166,10 @@ def _efficiency(marks: _Marks, path: Path) -> float | None:
     return mllog.number(stated[0]) if stated else None
 
 
-def _efficiency_before(key: str, events: list[mllog.Event], marks: _Marks) -> float:
+def _efficiency_before(key: str, marks: _Marks) -> float:
     """MLPerf stops reading a log at `key`, and so misses a conversion stated after it."""
-    if not marks[_EFFICIENCY]:
-        return 1.0
-    first = next(event for event in events if event.key in (key, _EFFICIENCY))
-    return 1.0 if first.key == key else mllog.number(first.value)
+    first = next((each for each in marks if each in (key, _EFFICIENCY)), key)
+    return 1.0 if first == key else mllog.number(marks[_EFFICIENCY][0][1].value)
 
 
 def _estimate(event: mllog.Event, path: Path) -> float:
@@ -180,13 +179,11 @@ def _estimate(event: mllog.Event, path: Path) -> float:
     return watts
 
 
-def _measurement(
-    stamps: Stamps, watts: Floats, events: list[mllog.Event], marks: _Marks
-) -> Measurement | str:
-    if not marks[_START]:
+def _measurement(stamps: Stamps, watts: Floats, marks: _Marks) -> Measurement | str:
+    if _START not in marks:
         return f"has no {_START}"
     first, start = marks[_START][0]
-    last, stop = marks[_STOP][0] if marks[_STOP] else (len(stamps), start)
+    last, stop = marks[_STOP][0] if _STOP in marks else (len(stamps), start)
     if any(first < position < last for position, _ in marks[_START]):
         return f"has a second {_START} among its readings"
     stamps, watts = stamps[first:last], watts[first:last]
@@ -198,29 +195,5 @@ def _measurement(
     end_ns = max(stop.time_ns, int(stamps.max()))
     if end_ns <= start.time_ns:
         return "spans no time"
-    efficiency = _efficiency_before(_STOP, events, marks)
+    efficiency = _efficiency_before(_STOP, marks)
     return Measurement(start.time_ns, end_ns, stamps, watts, efficiency)
-
-
-def _remarks(watts: Floats, estimates: list[float], marks: _Marks) -> list[tuple[str, str]]:
-    """Each as a code, and a message that follows the file's name."""
-    remarks = []
-    if bad := int(np.count_nonzero(~(watts > 0))):
-        message = (
-            f"has {bad:,} of {len(watts):,} readings that are zero, negative or not a number. "
-            "They are left out of the aligned energy; check the meter."
-        )
-        remarks.append(("bad_readings", message))
-    if not marks[_STOP] and (len(watts) or not estimates):
-        message = f"has no {_STOP} line, so it may be cut short. Check that it was copied whole."
-        remarks.append(("log_cut", message))
-    if len(estimates) > 1:
-        message = (
-            f"has {len(estimates)} {_ESTIMATE} lines, and only the first ({estimates[0]:,g} W) "
-            "counts. Give each switch a file of its own, or state their sum once."
-        )
-        remarks.append(("mlperf_estimate", message))
-    elif estimates == [0]:
-        message = "declares 0 W, which is taken as unknown. Remove it if the run used no switch."
-        remarks.append(("mlperf_estimate", message))
-    return remarks

@@ -5,15 +5,13 @@ from pathlib import Path
 
 import numpy as np
 
+from joulemesh_collector.formats.power.contents import Contents, channel
 from joulemesh_collector.formats.power.dcmi import bmc_times, log_lines
 from joulemesh_collector.formats.power.dcmi.log_lines import Lines, Readings, Timed
 from joulemesh_collector.formats.power.log_clock import LogClock, of_dated_lines
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
-from joulemesh_collector.model.finding import Finding, Severity
-from joulemesh_collector.model.system import DeviceSpec
-from joulemesh_collector.model.trace import Stamps, Trace
-from joulemesh_proto.channels import POWER, VIA_BMC, Channel
-from joulemesh_proto.errors import InputError
+from joulemesh_collector.model.trace import Stamps
+from joulemesh_proto.channels import VIA_BMC
 
 NAME = "a logged loop of `ipmitool dcmi power reading` or ipmi-dcmi"
 
@@ -31,14 +29,14 @@ def recognizes(head: str) -> bool:
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
     lines = log_lines.sort(content, path)
-    _check_hosts(lines, path)
     log = _Log(path, options)
+    _check_hosts(lines, log)
     for host, readings in lines.readings.items():
         times = lines.times.get(host) or lines.times.get("")
         log.add(host or options.device, readings, times)
     if not any(len(trace.values) for trace in log.traces):
-        raise InputError(
-            f"{path} has no power reading, only errors or values that mean none (0 or 65535 W);"
+        raise log.error(
+            "has no power reading, only errors or values that mean none (0 or 65535 W);"
             " check that the BMC meters power"
         )
     if lines.first_other:
@@ -47,12 +45,11 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
             f"has lines that are no reading or time ({lines.others:,}; the first is line"
             f" {number}, {line[:80]!r}). They are left out."
         )
-        log.note("log_garbled", "warning", message, None)
-    devices = [DeviceSpec(name=trace.channel.device) for trace in log.traces]
-    return PowerFile(log.traces, devices, log.findings, log.zoneless)
+        log.warn("log_garbled", message)
+    return log.power_file(zoneless=log.zoneless)
 
 
-def _check_hosts(lines: Lines, path: Path) -> None:
+def _check_hosts(lines: Lines, log: Contents) -> None:
     """Several hosts' readings would pass as one host's, and be averaged."""
     if "" not in lines.readings:
         return
@@ -60,17 +57,16 @@ def _check_hosts(lines: Lines, path: Path) -> None:
     if len(lines.readings) > 1 or (
         len(repeated) > 1 and sum(repeated) >= len(lines.readings[""].lines) / 2
     ):
-        raise InputError(
-            f"{path} seems to hold several hosts, but the reading in line"
+        raise log.error(
+            "seems to hold several hosts, but the reading in line"
             f" {lines.readings[''].lines[0]} names none; begin each line with `HOST: `, as pdsh does"
         )
 
 
-class _Log:
+class _Log(Contents):
     def __init__(self, path: Path, options: FileOptions) -> None:
+        super().__init__(path)
         self._path, self._options = path, options
-        self.traces: list[Trace] = []
-        self.findings: list[Finding] = []
         self.zoneless = False
 
     def add(self, device: str, readings: Readings, dated: Timed | None) -> None:
@@ -91,21 +87,11 @@ class _Log:
                 f"has no usable value or time for {device} in {len(watts) - len(timed):,} of"
                 f" {len(watts):,} readings. They are left out."
             )
-            self.note("bad_readings", "warning", message, device)
+            self.warn("bad_readings", message, device)
         deactivated = np.frombuffer(readings.deactivated, bool)[timed].any()
-        channel = Channel(
-            device=device,
-            name="ipmi",
-            quantity=POWER,
-            kind="instant",
-            boundary="whole",
-            resolution=0.0,
-            labels=(("caveat", _DEACTIVATED), VIA_BMC) if deactivated else (VIA_BMC,),
-        )
-        self.traces.append(Trace(channel, stamps_ns, watts[timed], str(self._path)))
-
-    def note(self, code: str, severity: Severity, message: str, device: str | None) -> None:
-        self.findings.append(Finding(code, severity, f"{self._path} {message}", device))
+        labels = (("caveat", _DEACTIVATED), VIA_BMC) if deactivated else (VIA_BMC,)
+        whole = channel(device, "ipmi", boundary="whole", labels=labels)
+        self.add_trace(whole, stamps_ns, watts[timed])
 
     def _time_of(self, readings: Readings, dated: Timed | None) -> Callable[[int], str]:
         """A reading's own time, or else that of the `date` line that was written for it."""
@@ -114,8 +100,8 @@ class _Log:
         nearest = of_dated_lines(readings.lines, dated.lines)
         shared = np.flatnonzero((nearest < 0) & (np.r_[-1, nearest[:-1]] >= 0))
         if len(shared) > max(1, (nearest >= 0).sum() / 2):
-            raise InputError(
-                f"{self._path}, line {readings.lines[shared[0]]}: several readings have one time. If"
+            raise self.error(
+                f"line {readings.lines[shared[0]]}: several readings have one time. If"
                 f" they are of several hosts, begin each line with `HOST: `; else {_STAMP_IT}"
             )
         return lambda row: dated.times[nearest[row]] if nearest[row] >= 0 else readings.times[row]
@@ -133,21 +119,21 @@ class _Log:
             stamps_ns = self._placed(readings.clocks[row] for row in timed)
             doubt = "Such clocks are often minutes off, or in another zone"
         if not len(timed) or (len(timed) > 1 and not np.ptp(stamps_ns)):
-            raise InputError(
-                f"{self._path} has no times for {device}, and its BMC's clock"
+            raise self.error(
+                f"has no times for {device}, and its BMC's clock"
                 f" {'stands still' if len(timed) else 'is not shown'}; {_STAMP_IT}"
             )
         if (np.diff(stamps_ns) < -2 * 10**9).any():
             line = readings.lines[timed[np.diff(stamps_ns).argmin() + 1]]
-            raise InputError(
-                f"{self._path}, line {line}: the BMC's clock goes back, and the log has no other"
+            raise self.error(
+                f"line {line}: the BMC's clock goes back, and the log has no other"
                 f" times; split the log there, or {_STAMP_IT}"
             )
         message = (
             f"has no times for {device} but its BMC's own. {doubt}; correct it with --offset"
             f" {device}=..., and next time {_STAMP_IT}."
         )
-        self.note("bmc_clock", "warning", message, device)
+        self.warn("bmc_clock", message, device)
         return timed, stamps_ns
 
     def _placed(self, texts: Iterable[str]) -> Stamps:
@@ -155,7 +141,7 @@ class _Log:
 
         def place(text: str) -> int:
             if (found := clock.add(text)) is None:
-                raise InputError(f"{self._path} has the time {text!r}, which is no date; mend it")
+                raise self.error(f"has the time {text!r}, which is no date; mend it")
             return found
 
         places = np.fromiter(map(place, texts), np.intc)

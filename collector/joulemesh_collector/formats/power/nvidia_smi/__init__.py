@@ -3,17 +3,17 @@
 from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from joulemesh_collector.formats.power.contents import Contents, channel
 from joulemesh_collector.formats.power.nvidia_smi import gpu_rows, power_draw, query_table
 from joulemesh_collector.formats.power.nvidia_smi.gpu_rows import Gpu
 from joulemesh_collector.formats.power.nvidia_smi.query_table import POWER_FIELD, Rows, Table
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
-from joulemesh_collector.model.finding import Finding, Severity
-from joulemesh_collector.model.system import DeviceSpec
-from joulemesh_collector.model.trace import Floats, Trace
-from joulemesh_proto.channels import POWER, THROTTLE, Channel, Kind
+from joulemesh_collector.model.trace import Floats
+from joulemesh_proto.channels import THROTTLE, Kind
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.nvidia import CLOCK_EVENTS, REFRESH_LABEL, throttle_bits
 
@@ -33,22 +33,20 @@ def recognizes(head: str) -> bool:
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
     table = query_table.read(path, content)
-    log = _Log(path, table, options)
-    devices = [DeviceSpec(name=name) for name in log.devices]
-    return PowerFile(log.traces, devices, log.findings, not table.zoned.all(), has_columns=True)
+    return _Log(path, table, options).power_file(zoneless=not table.zoned.all(), has_columns=True)
 
 
-class _Log:
+class _Log(Contents):
     def __init__(self, path: Path, table: Table, options: FileOptions) -> None:
-        self._path, self._table = path, table
+        super().__init__(path)
+        self._table = table
         self._powers = [field for field in table.columns if POWER_FIELD.fullmatch(field)]
         self._fields = self._chosen(options.column)
-        self.traces: list[Trace] = []
-        self.findings: list[Finding] = []
         first = np.arange(min(len(table.stamps_ns), 50_000), dtype=np.int32)
         fullest = max(self._powers, key=lambda f: int(np.isfinite(table.watts(f, first)).sum()))
         gpus = gpu_rows.split(table, fullest, path, options)
-        self.devices = list(dict.fromkeys(gpu.device for gpu in gpus))
+        self._hosts = len({gpu.device for gpu in gpus})
+        self.device = gpus[0].device if self._hosts == 1 else None
         modules = self._has_modules(gpus)
         for gpu in gpus:
             self._add(gpu, modules)
@@ -57,15 +55,15 @@ class _Log:
     def _chosen(self, column: str | None) -> list[str]:
         filled = list(filter(self._table.has_watts, self._powers))
         if not filled:
-            raise InputError(
-                f"{self._path} has no reading in watts under {', '.join(self._powers)}; check that"
+            raise self.error(
+                f"has no reading in watts under {', '.join(self._powers)}; check that"
                 " nvidia-smi shows this GPU's power"
             )
         if column is None:
             return filled
         if (field := query_table.field_name(column)) not in filled:
             raise InputError(
-                f"--column: {self._path} has no power readings under {column!r}; choose one of"
+                f"--column: {self.source} has no power readings under {column!r}; choose one of"
                 f" {', '.join(filled)}"
             )
         return [field]
@@ -75,14 +73,12 @@ class _Log:
         of_modules = [field.startswith(_MODULE) for field in self._fields]
         if not any(of_modules):
             return False
-        if len(gpus) == len(self.devices) or all(
-            "GH200" in gpu.facts.get("name", "") for gpu in gpus
-        ):
+        if len(gpus) == self._hosts or all("GH200" in gpu.facts.get("name", "") for gpu in gpus):
             return True
         why = "does not tell which GPUs share a module"
         if all(of_modules):
-            raise InputError(f"{self._path} {why}; log one GPU of each module, in a file each")
-        self._note("module_unclear", "warning", f"{why}, so only the GPUs' own power counts.")
+            raise self.error(f"{why}; log one GPU of each module, in a file each")
+        self.warn("module_unclear", f"{why}, so only the GPUs' own power counts.")
         return False
 
     def _add(self, gpu: Gpu, in_module: bool) -> None:
@@ -90,32 +86,31 @@ class _Log:
         labels = tuple(
             (label, gpu.facts[key]) for key, label in _LABELS.items() if key in gpu.facts
         )
-        channel = partial(Channel, device=gpu.device, meter="nvml", resolution=0.0)
-        own = partial(channel, boundary="gpu", part=gpu.facts.get("uuid", name), within=module)
-        self._add_power(gpu, name, "", partial(own, labels=(*labels, REFRESH_LABEL)))
+        own = {"boundary": "gpu", "part": gpu.facts.get("uuid", name), "within": module}
+        self._add_power(gpu, name, "", labels=(*labels, REFRESH_LABEL), **own)
         if module:
-            whole = partial(channel, boundary="module", part=module, labels=(REFRESH_LABEL,))
-            self._add_power(gpu, module, _MODULE, whole)
+            self._add_power(
+                gpu, module, _MODULE, boundary="module", part=module, labels=(REFRESH_LABEL,)
+            )
         if np.isfinite(bits := _clock_events(self._table, gpu.rows)).any():
-            throttle = partial(own, quantity=THROTTLE, kind="instant", resolution=1, labels=labels)
-            self._add_trace(throttle(name=f"{name}.throttle"), gpu, bits)
+            place = own | {"meter": "nvml", "resolution": 1, "labels": labels}
+            self.add_trace(
+                channel(gpu.device, f"{name}.throttle", THROTTLE, **place), gpu.stamps_ns, bits
+            )
 
-    def _add_power(self, gpu: Gpu, name: str, prefix: str, channel: "partial[Channel]") -> None:
+    def _add_power(self, gpu: Gpu, name: str, prefix: str, **place: Any) -> None:
         for position, (view, kind, watts) in enumerate(self._views(gpu, prefix)):
             suffix = f".{view.rpartition('.')[2]}" if position else ""
-            made = channel(
-                name=f"{name}.power{suffix}",
-                quantity=POWER,
-                kind=kind,
-                window_s=1.0 if kind == "mean" else 0.0,
+            place |= {"meter": "nvml", "kind": kind, "window_s": 1.0 if kind == "mean" else 0.0}
+            self.add_trace(
+                channel(gpu.device, f"{name}.power{suffix}", **place), gpu.stamps_ns, watts
             )
-            self._add_trace(made, gpu, watts)
             if not position and (missing := int(np.isnan(watts).sum())):
                 message = (
                     f"has no {prefix}{view} for {name} in {missing:,} of {len(watts):,} rows."
                     " They are left out; check the GPU."
                 )
-                self._note("bad_readings", "warning", message)
+                self.warn("bad_readings", message)
 
     def _views(self, gpu: Gpu, prefix: str) -> Iterator[tuple[str, Kind, Floats]]:
         logged = [view for view in _VIEWS if prefix + view in self._powers]
@@ -140,36 +135,25 @@ class _Log:
                 f"does not tell the GPU's generation, so power.draw is taken to be {taken}, as"
                 f" {reason}. Add name or power.draw.instant to the query."
             )
-            self._note("power_kind_assumed", "warning" if evidence == "none" else "info", message)
+            self.note("power_kind_assumed", "warning" if evidence == "none" else "info", message)
         return kind
-
-    def _add_trace(self, channel: Channel, gpu: Gpu, values: Floats) -> None:
-        read = np.isfinite(values)
-        readings = (gpu.stamps_ns, values) if read.all() else (gpu.stamps_ns[read], values[read])
-        self.traces.append(Trace(channel, *readings, str(self._path)))
 
     def _check_rows(self, gpus: list[Gpu]) -> None:
         table = self._table
-        if (count := len(gpus) // len(self.devices)) > 1 and not gpu_rows.identity(table):
+        if (count := len(gpus) // self._hosts) > 1 and not gpu_rows.identity(table):
             message = (
                 f"has {count} rows for each poll and no column that names the GPU, so they are"
                 f" taken as {count} GPUs. Add index to the query."
             )
-            self._note("gpus_by_position", "warning", message)
+            self.warn("gpus_by_position", message)
         if table.garbled:
             message = (
                 f"has lines that are no row ({len(table.garbled):,}, first line {table.garbled[0]})."
                 " They are left out."
             )
-            self._note("log_garbled", "warning", message)
+            self.warn("log_garbled", message)
         if table.cut:
-            self._note("log_cut", "info", "ends in the middle of a row, which is left out.")
-
-    def _note(self, code: str, severity: Severity, message: str) -> None:
-        device = None if self.devices[1:] else self.devices[0]
-        finding = Finding(code, severity, f"{self._path} {message}", device)
-        if finding not in self.findings:
-            self.findings.append(finding)
+            self.note("log_cut", "info", "ends in the middle of a row, which is left out.")
 
 
 def _clock_events(table: Table, rows: Rows) -> Floats:

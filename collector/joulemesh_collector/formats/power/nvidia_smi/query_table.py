@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from joulemesh_collector.formats import stamps
+from joulemesh_collector.formats import stamps, text
 from joulemesh_collector.formats.power.table import headings
 from joulemesh_collector.formats.power.table.grid import Codes
 from joulemesh_collector.model.trace import Floats, Stamps
@@ -58,7 +58,7 @@ class Column:
         return {self.texts[code] for code in np.unique(self.codes[rows])} - {""}
 
     def numbers(self, convert: Callable[[str], float], rows: Rows) -> Floats:
-        return np.array([convert(text) for text in self.texts])[self.codes[rows]]
+        return np.array(list(map(convert, self.texts)))[self.codes[rows]]
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ class Table:
         return self.columns[field].numbers(_watts, rows)
 
     def has_watts(self, field: str) -> bool:
-        return not all(math.isnan(_watts(text)) for text in self.columns[field].texts)
+        return not all(math.isnan(_watts(cell)) for cell in self.columns[field].texts)
 
 
 def is_log(line: str) -> bool:
@@ -125,7 +125,7 @@ def read(path: Path, content: str) -> Table:
     made = {}
     for field, (codes, known) in columns.items():
         codes.extend([0] * (len(times) - len(codes)))
-        texts = ["" if _ABSENT.fullmatch(text) else text for text in known]
+        texts = ["" if _ABSENT.fullmatch(cell) else cell for cell in known]
         made[field] = Column(np.frombuffer(codes, np.uint32), texts)
     cut = last in garbled[-1:]
     lines = garbled.tolist()[: -1 if cut else None]
@@ -139,14 +139,6 @@ def _stamp(cell: str) -> tuple[int, bool] | None:
 
 
 _minute = functools.lru_cache(maxsize=64)(stamps.parse)
-
-
-def _lines(content: str) -> Iterator[str]:
-    start = 0
-    while (end := content.find("\n", start + (1 << 20))) >= 0:
-        yield from content[start:end].split("\n")
-        start = end + 1
-    yield from content[start:].split("\n")
 
 
 def _header(line: str) -> tuple[list[str], str]:
@@ -168,7 +160,7 @@ def _rows(path: Path, content: str, last: int) -> Iterator[tuple[int, str, dict[
     header, separator, width = "", ",", 0
     kept: dict[str, int] = {}
     previous: list[str] = []
-    for number, line in enumerate(_lines(content), 1):
+    for number, line in enumerate(text.lines(content), 1):
         if header and line.endswith(header):
             # A logger that was killed leaves half a row before its successor's header.
             if line.removesuffix(header).strip("\ufeff "):

@@ -2,17 +2,19 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
 from itertools import pairwise, product
-from typing import Any, TypeVar
+from typing import Any
 
 import numpy as np
 
-from joulemesh_collector.formats.power.prometheus.query_result import Metric, joined
-from joulemesh_collector.model.finding import Finding, Severity
-from joulemesh_collector.model.trace import Trace
-from joulemesh_proto.channels import ENERGY, POWER, UNSTATED, VIA_BMC, Channel
-from joulemesh_proto.errors import InputError
+from joulemesh_collector.formats.grouping import grouped
+from joulemesh_collector.formats.power.contents import Contents, channel
+from joulemesh_collector.formats.power.prometheus.query_result import (
+    Metric,
+    differing_labels,
+    joined,
+)
+from joulemesh_proto.channels import ENERGY, POWER, UNSTATED, VIA_BMC
 from joulemesh_proto.nvidia import SUPERCHIP, CounterScope
 
 HWMON = "node_hwmon_power_average_watt"
@@ -55,7 +57,6 @@ _UNKNOWN_W = 0xFFFF
 _HIGHEST_GPU_W = 10_000
 # DCGM's blank values begin at 0x7ffffff0 for 32 bits, and at 2^47 or higher for other types.
 _BLANK_32, _BLANK = 0x7FFFFFF0, 2.0**47
-# On these the energy counter covers the module, CPU included.
 # Two reads of one counter in one scrape differ by less.
 _MIRROR_J = 50
 _NO_POWER = (
@@ -73,8 +74,6 @@ _NESTED = (
 _CARD = (
     "A hwmon chip on a PCI card was read. It meters that card, not the node; cards are added up."
 )
-
-Key = TypeVar("Key", bound=Hashable)
 
 
 def exporter(metric: Metric) -> str | None:
@@ -109,13 +108,6 @@ def _unit(name: str) -> tuple[str, float, bool] | None:
             )
     plain = "power" in name and not re.search("energy|_total$", name)
     return (POWER, 1.0, False) if plain or not name else None
-
-
-def _grouped(metrics: Iterable[Metric], key: Callable[[Metric], Key]) -> dict[Key, list[Metric]]:
-    groups: dict[Key, list[Metric]] = defaultdict(list)
-    for metric in metrics:
-        groups[key(metric)].append(metric)
-    return groups
 
 
 def _is_within(metric: Metric, highest: float) -> Any:
@@ -159,20 +151,18 @@ def _or_their_sum(metrics: list[Metric]) -> str:
 
 
 def _told_apart(metrics: list[Metric]) -> str:
-    keys = sorted({k for m in metrics for k in m.labels})
-    keys = [k for k in keys if len({m.labels.get(k) for m in metrics}) > 1]
+    keys = differing_labels(metrics)
     shown = [",".join(f'{k}="{m.labels.get(k, "")}"' for k in keys) for m in metrics[:3]]
     return "; ".join(shown) + ("; ..." if len(metrics) > 3 else "")
 
 
-class DeviceMeters:
+class DeviceMeters(Contents):
     """The traces of one device, and what there is to say about them."""
 
     def __init__(self, device: str, metrics: list[Metric], source: str) -> None:
-        self._device, self._source = device, source
-        self._by_name = _grouped(metrics, lambda metric: metric.name)
-        self.traces: list[Trace] = []
-        self.findings: list[Finding] = []
+        super().__init__(source, device)
+        self._device = device
+        self._by_name = grouped(metrics, lambda metric: metric.name)
         self._others: list[Metric] = []
         if dcmi := self._by_name.pop(_DCMI, []):
             self._add_one("ipmi", dcmi, _UNKNOWN_W, boundary="whole", labels=(VIA_BMC,))
@@ -192,7 +182,7 @@ class DeviceMeters:
     def _hwmon(self, metrics: list[Metric]) -> None:
         names = {m.labels.get("chip"): m.labels.get("chip_name") for m in self._by_name[_CHIPS]}
         acpi: dict[str, list[Metric]] = {}
-        for chip, rows in _grouped(metrics, lambda m: m.labels.get("chip", "")).items():
+        for chip, rows in grouped(metrics, lambda m: m.labels.get("chip", "")).items():
             if names.get(chip) == "amdgpu":
                 self._add_one(chip, rows, _HIGHEST_GPU_W, kind="mean", boundary="gpu", part=chip)
             elif names.get(chip) == "power_meter" or re.search("(?i)acpi000d|power_meter", chip):
@@ -218,7 +208,7 @@ class DeviceMeters:
         # The MMIO zones are another way to the same counters.
         metrics = [m for m in metrics if "mmio" not in m.labels.get("path", "")] or metrics
         dies: dict[str, list[Metric]] = defaultdict(list)
-        for (kind, index), rows in _grouped(metrics, _rapl_zone).items():
+        for (kind, index), rows in grouped(metrics, _rapl_zone).items():
             # A domain that the CPU lacks stays at 0.
             if not len((zone := _within(joined(rows), _BLANK)).values):
                 continue
@@ -237,11 +227,11 @@ class DeviceMeters:
             else:
                 continue
             place = {"boundary": boundary, "part": name, "meter": "rapl"}
-            self._add_one(name, rows, _BLANK, quantity=ENERGY, kind="counter", **place)
+            self._add_one(name, rows, _BLANK, quantity=ENERGY, **place)
 
     def _dcgm(self, metrics: list[Metric]) -> None:
         names: set[str] = set()
-        for (_, index), rows in _grouped(
+        for (_, index), rows in grouped(
             metrics, lambda m: (gpu_uuid(m).lower(), "" if gpu_uuid(m) else m.labels.get("gpu", ""))
         ).items():
             uuid = gpu_uuid(rows[0])
@@ -272,31 +262,24 @@ class DeviceMeters:
                 place["boundary"] = "module"
                 place["labels"] = tuple((dict(place["labels"]) | {"caveat": _NO_POWER}).items())
             if not (on_module and watts) or _is_the_gpus(moved, joined(watts)):
-                self._add(name, moved, 1e-3, quantity=ENERGY, kind="counter", **place)
+                self._add(name, moved, 1e-3, quantity=ENERGY, **place)
 
     def _gpus(self, metrics: list[Metric], quantity: str, factor: float) -> list[Metric]:
         """Adds the series of one name that have a GPU's UUID, and returns the rest."""
-        by_uuid = _grouped(metrics, lambda metric: gpu_uuid(metric).lower())
-        rest, kind = by_uuid.pop("", []), "counter" if quantity == ENERGY else "instant"
+        by_uuid = grouped(metrics, lambda metric: gpu_uuid(metric).lower())
+        rest = by_uuid.pop("", [])
         for rows in by_uuid.values():
-            uuid = gpu_uuid(rows[0])
+            uuid, meter = gpu_uuid(rows[0]), rows[0].name
             self._check_one_meter(uuid, rows)
-            place = {
-                "boundary": "gpu",
-                "part": uuid,
-                "meter": rows[0].name,
-                "labels": (("uuid", uuid),),
-            }
+            place = {"boundary": "gpu", "part": uuid, "meter": meter, "labels": (("uuid", uuid),)}
             usable = _within(joined(rows), _BLANK)
-            self._add(
-                f"{uuid}.{rows[0].name}", usable, factor, quantity=quantity, kind=kind, **place
-            )
+            self._add(f"{uuid}.{meter}", usable, factor, quantity=quantity, **place)
         return rest
 
     def _check_one_meter(self, what: str, rows: list[Metric]) -> None:
         if not _agree(rows):
-            raise InputError(
-                f"{self._source} has {len(rows)} series of {what} on {self._device} that differ"
+            raise self.error(
+                f"has {len(rows)} series of {what} on {self._device} that differ"
                 f" ({_told_apart(rows)}); query one of them, or if they are of several machines,"
                 " give each a `host` label"
             )
@@ -307,22 +290,21 @@ class DeviceMeters:
         if _overlap(metrics) or len({metric.name for metric in metrics}) > 1:
             seen = f"has {len(metrics)} series of {self._device} ({_told_apart(metrics)})"
             if not any(t.channel.encloses_device and len(t.values) for t in self.traces):
-                raise InputError(
-                    f"{self._source} {seen}, and does not say whether they add up; query one of"
+                raise self.error(
+                    f"{seen}, and does not say whether they add up; query one of"
                     f" them{_or_their_sum(metrics)}"
                 )
-            self._note("series_left_out", "info", f"{seen} of unknown extent. They are left out.")
+            self.note("series_left_out", "info", f"{seen} of unknown extent. They are left out.")
             return
         metric = joined(metrics)
         quantity, factor, stated = _unit(metric.name) or (POWER, 1.0, True)
         if not stated:
             what = metric.name or "a series with no name"
             message = f"gives no unit for {what}, which is read as watts. Check that it is."
-            self._note("unit_assumed", "warning", message)
-        kind = "counter" if quantity == ENERGY else "instant"
+            self.warn("unit_assumed", message)
         # An outlet that is switched off does read 0, and a counter may begin there.
         usable = metric.where((metric.values >= 0) & (metric.values < _BLANK))
-        self._add(metric.name or "power", usable, factor, quantity=quantity, kind=kind)
+        self._add(metric.name or "power", usable, factor, quantity=quantity)
 
     def _add_one(self, name: str, rows: list[Metric], highest: float, **place: Any) -> None:
         """One meter, though its labels may have changed or two jobs may have scraped it."""
@@ -335,23 +317,20 @@ class DeviceMeters:
                 f"has {len(rows)} series of {name} on {self._device} ({_told_apart(rows)}). Only the"
                 " fullest is read; if they are of several machines, give each a `host` label."
             )
-            self._note("series_left_out", "warning", message)
+            self.warn("series_left_out", message)
             usable = [max(usable, key=lambda metric: len(metric.values))]
         elif len(bad := np.concatenate([r.values[~_is_within(r, highest)] for r in rows])):
             message = (
                 f"has {len(bad):,} samples of {name} on {self._device} that mean no reading, such as"
                 f" {bad[0]:,.0f}. They are left out; check the sensor."
             )
-            self._note("bad_readings", "warning", message)
+            self.warn("bad_readings", message)
         self._add(name, joined(usable), **place)
 
     def _add(self, name: str, metric: Metric, factor: float = 1.0, **place: Any) -> None:
-        place = {"quantity": POWER, "kind": "instant", "boundary": UNSTATED} | place
-        channel = Channel(device=self._device, name=name, resolution=0.0, **place)
-        self.traces.append(Trace(channel, metric.stamps_ns, metric.values * factor, self._source))
-
-    def _note(self, code: str, severity: Severity, message: str) -> None:
-        self.findings.append(Finding(code, severity, f"{self._source} {message}", self._device))
+        self.add_trace(
+            channel(self._device, name, **place), metric.stamps_ns, metric.values * factor
+        )
 
 
 def _rapl_zone(metric: Metric) -> tuple[str, str]:

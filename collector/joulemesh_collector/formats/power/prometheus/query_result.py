@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.model.trace import Floats, Stamps
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.metric_names import escaped, escaped_label
@@ -49,12 +50,15 @@ def joined(pieces: list[Metric]) -> Metric:
     return Metric(pieces[0].labels, stamps_ns, np.concatenate([m.values for m in pieces])[first])
 
 
+def differing_labels(metrics: list[Metric]) -> list[str]:
+    keys = sorted({key for metric in metrics for key in metric.labels})
+    return [key for key in keys if len({metric.labels.get(key) for metric in metrics}) > 1]
+
+
 def merged(pieces: Iterable[Metric]) -> list[Metric]:
     """One series for each set of labels that has samples."""
-    by_labels: dict[tuple[tuple[str, str], ...], list[Metric]] = {}
-    for piece in pieces:
-        if len(piece.values):
-            by_labels.setdefault(tuple(sorted(piece.labels.items())), []).append(piece)
+    filled = (piece for piece in pieces if len(piece.values))
+    by_labels = grouped(filled, lambda piece: tuple(sorted(piece.labels.items())))
     return [each for labels in sorted(by_labels) for each in _one_or_all(by_labels[labels])]
 
 

@@ -12,10 +12,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from joulemesh_collector.formats import text
+from joulemesh_collector.formats.power.contents import Contents
 from joulemesh_collector.formats.power.table import numbers
 from joulemesh_collector.formats.power_file import FileOptions
-from joulemesh_collector.model.finding import Finding, Severity
-from joulemesh_proto.errors import InputError
 
 ALIGNED = "  "
 _BLOCK, _CELL_LINES = 1 << 18, 20
@@ -43,11 +42,11 @@ class Codes(dict[str, int]):
         return np.fromiter(map(self.__getitem__, cells), np.uint32, len(cells))
 
 
-class Grid:
+class Grid(Contents):
     def __init__(self, path: Path, content: str, header: Header, options: FileOptions) -> None:
+        super().__init__(path)
         self.path, self.content, self.header, self.options = path, content, header, options
         self.names, self._blocks = _distinct(header.names), list(_blocks(content, header.lines))
-        self.findings: list[Finding] = []
         self.kept = np.ones(self._blocks[-1][1].stop if self._blocks else 0, bool)
         """Which of the lines under the header are rows that count."""
         # What a column holds is judged by all of a small table, and by 64 parts of a large one.
@@ -89,12 +88,6 @@ class Grid:
         if self.header.separator == "," and not any("," in cell for cell in cells):
             usual = usual or "."
         return numbers.decimal_mark(self.path, cells, self.options.table.decimal, usual)
-
-    def error(self, message: str) -> InputError:
-        return InputError(f"{self.path}{',' * message.startswith('line')} {message}")
-
-    def note(self, code: str, severity: Severity, message: str, device: str | None = None) -> None:
-        self.findings.append(Finding(code, severity, f"{self.path} {message}", device))
 
     def _cells(self, wanted: Array) -> Iterator[Cells]:
         for place, lines in self._blocks:

@@ -7,7 +7,6 @@ import numpy as np
 from joulemesh_collector.formats.power.table import headings
 from joulemesh_collector.formats.power.table.grid import Grid
 from joulemesh_collector.formats.power.table.headings import HOST, PART, TOTAL, vocabulary
-from joulemesh_collector.model.trace import Trace
 
 # Places along the way of the same power, and things that hold others unless they are numbered.
 _VIEW = TOTAL | vocabulary(
@@ -45,9 +44,9 @@ def of_devices(names: list[str]) -> list[str]:
     return next(([one, other] for one in odd for other in names if other != one), [])
 
 
-def by_readings(grid: Grid, traces: list[Trace]) -> None:
+def by_readings(grid: Grid) -> None:
     """Refuses a series that follows the sum of the others, or that every part repeats."""
-    traces = [trace for trace in traces if len(trace.values)]
+    traces = [trace for trace in grid.traces if len(trace.values)]
     at = max((trace.stamps_ns for trace in traces), key=len)
     table = np.array([np.interp(at[:: len(at) // 1000 + 1], t.stamps_ns, t.values) for t in traces])
     # Of running totals, only the rises add up.
@@ -65,4 +64,4 @@ def by_readings(grid: Grid, traces: list[Trace]) -> None:
         # Steady loads can add up by chance.
         if error < own.std() / 2:
             raise grid.error(f"{message}, as in --column '{name}'")
-        grid.note("total_counted", "warning", f"{message} with --column. All were counted.")
+        grid.warn("total_counted", f"{message} with --column. All were counted.")

@@ -1,17 +1,19 @@
 """Turns a chosen series of a table into a trace, once the data bear out its heading."""
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
 from joulemesh_collector.formats import stamps
 from joulemesh_collector.formats.power import polls
+from joulemesh_collector.formats.power.contents import channel
 from joulemesh_collector.formats.power.table import choice, energy, headings, numbers
 from joulemesh_collector.formats.power.table.headings import Unit
 from joulemesh_collector.formats.power.table.series import Series
 from joulemesh_collector.formats.power.table.times import Times
-from joulemesh_collector.model.trace import Floats, Stamps, Trace
-from joulemesh_proto.channels import ENERGY, POWER, UNSTATED, Channel
+from joulemesh_collector.model.trace import Floats, Stamps
+from joulemesh_proto.channels import ENERGY, POWER
 from joulemesh_proto.errors import InputError
 
 # Larger values are error codes in disguise, such as the 9.91E+37 of bench meters.
@@ -19,7 +21,7 @@ _MOST = 1e18
 _PIECE_ROWS = 1 << 16
 
 
-def trace(clock: Times, series: Series, its_energy: Series | None) -> Trace:
+def add(clock: Times, series: Series, its_energy: Series | None) -> None:
     grid, group, (quantity, values) = series.grid, series.group, _in_si(series)
     ns, wall = clock.ns[group.rows], clock.wall[group.rows]
     if its_energy and quantity == POWER:
@@ -29,26 +31,17 @@ def trace(clock: Times, series: Series, its_energy: Series | None) -> Trace:
         ns, rows = ns.copy(), slice(None) if wall.all() else wall
         ns[rows] = stamps.placed(ns[rows], zone, grid.path)
     ns, values = _of_one_meter(series, *_usable(series, quantity, ns, values))
-    window_s = 0.0
+    place: dict[str, Any] = {"part": group.uuid or group.part, "feed": series.feed}
     if quantity == ENERGY and len(ns) > 1:
         starts = not clock.undated and headings.words(grid.names[clock.columns[0]]) & headings.START
-        ns, values, window_s = energy.over_time(series, bool(starts), ns, values)
-        quantity = POWER if window_s else ENERGY
-    labels = {"uuid": group.uuid, "index": group.part[3:] * group.part[3:].isdecimal()}
-    channel = Channel(
-        device=series.device,
-        name=".".join(filter(None, (group.part, series.feed, quantity))),
-        quantity=quantity,
-        kind="counter" if quantity == ENERGY else "mean" if window_s else "instant",
-        window_s=window_s,
-        boundary="gpu" if group.is_gpu else UNSTATED,
-        part=group.uuid or group.part,
-        meter="table",
-        feed=series.feed,
-        resolution=0.0,
-        labels=tuple(label for label in labels.items() if group.is_gpu and label[1]),
-    )
-    return Trace(channel, ns, values, str(grid.path))
+        ns, values, place["window_s"] = energy.over_time(series, bool(starts), ns, values)
+        if place["window_s"]:
+            quantity, place["kind"] = POWER, "mean"
+    if group.is_gpu:
+        labels = {"uuid": group.uuid, "index": group.part[3:] * group.part[3:].isdecimal()}
+        place |= {"boundary": "gpu", "labels": tuple(each for each in labels.items() if each[1])}
+    name = ".".join(filter(None, (group.part, series.feed, quantity)))
+    grid.add_trace(channel(series.device, name, quantity, meter="table", **place), ns, values)
 
 
 def _usable(series: Series, quantity: str, ns: Stamps, values: Floats) -> tuple[Stamps, Floats]:
@@ -62,7 +55,7 @@ def _usable(series: Series, quantity: str, ns: Stamps, values: Floats) -> tuple[
                 " --column, or correct its sign or unit"
             )
         message = f"has cells that are no reading ({bad.sum():,}, first {seen})."
-        grid.note("bad_readings", "warning", message, series.device)
+        grid.warn("bad_readings", message, series.device)
     if quantity == POWER and 0 < (zeros := int((values == 0).sum())) < good.sum():
         advice = "If they stand for no reading, empty those cells."
         series.warn("bad_readings", f"at 0 W in {zeros:,} rows. {advice}")

@@ -42,7 +42,7 @@ class Series:
         return self.grid.error(f"has {self.name!r} {message}")
 
     def warn(self, code: str, message: str) -> None:
-        self.grid.note(code, "warning", f"has {self.name!r} {message}", self.device)
+        self.grid.warn(code, f"has {self.name!r} {message}", self.device)
 
 
 def find(grid: Grid, clock: Times) -> Iterator[Series]:

@@ -66,7 +66,7 @@ def read(grid: Grid) -> Times:
         advice = "write times like 2026-01-05 10:00:00 in every row"
         raise grid.error(f"{seen} is no time, nor is that of {count:,} rows in all; {advice}")
     if count:
-        grid.note("log_garbled", "warning", f"has rows with no time ({count:,}, first {seen}).")
+        grid.warn("log_garbled", f"has rows with no time ({count:,}, first {seen}).")
     if timeless.any():
         grid.kept, ns, wall = ~timeless, ns[~timeless], wall[~timeless]
     if undated == "times of day":

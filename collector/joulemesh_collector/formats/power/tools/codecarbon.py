@@ -8,13 +8,12 @@ from pathlib import Path
 import numpy as np
 
 from joulemesh_collector.formats.power.tools import intervals, tokens
-from joulemesh_collector.formats.power.tools.intervals import COUNTER, Intervals
+from joulemesh_collector.formats.power.tools.intervals import IntervalLog
 from joulemesh_collector.formats.power.tools.log import Log
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.trace import Floats
-from joulemesh_proto.channels import UNSTATED
-from joulemesh_proto.errors import InputError
+from joulemesh_proto.channels import ENERGY, UNSTATED
 
 NAME = "CodeCarbon's emissions.csv"
 
@@ -48,45 +47,45 @@ class _Entry:
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
-    log, table = Log(path, options, NAME), tokens.Table(content, _LAYOUT)
-    number = table.numbers(path, options.table.decimal)
+    log = IntervalLog(path, options, NAME, _LAYOUT.sample(content))
     hosts: dict[str, list[_Entry]] = defaultdict(list)
 
     def between(line: int, said: str) -> None:
         if _ROW.match(said):
-            raise InputError(
-                f"{path}, line {line}: this run does not fit the header, as when another version of"
+            raise log.error(
+                f"line {line}: this run does not fit the header, as when another version of"
                 " CodeCarbon adds to a file; give it a file of its own, with its own header"
             )
 
-    for row in table.rows(between):
-        if said := intervals.figures(log, row, number, ["duration", _TOTAL]):
-            hosts[row.host].append(_entry(log, row, number, *said))
+    for row in _LAYOUT.rows(content, between):
+        if said := intervals.figures(log, row, ["duration", _TOTAL]):
+            hosts[row.host].append(_entry(log, row, *said))
     every = np.array([entry.joules for each in hosts.values() for entry in each]).reshape(-1, 4)
     in_parts = np.allclose(every[:, 1:].sum(axis=1), every[:, 0], rtol=1e-3, atol=0)
     read = log.wanted([_TOTAL, *_PARTS] if in_parts else [_TOTAL])
     if _TOTAL in read:
         read = list(_PARTS) if in_parts and len(read) > 3 else [_TOTAL]
-    runs = Intervals(log)
     for host, entries in hosts.items():
         starts_ns, ends_ns, joules = map(np.array, zip(*_stretches(log, entries), strict=True))
         for column, (name, part) in enumerate({_TOTAL: "", **_PARTS}.items()):
             if name in read and joules[:, column].any():
                 place = {"boundary": part or UNSTATED, "part": part, "meter": "codecarbon"}
                 labels = () if part == "gpu" else (("modelled", "yes"),)
-                channel = log.channel(host, part or "total", labels=labels, **place, **COUNTER)
-                runs.add(channel, starts_ns, ends_ns, joules[:, column])
+                channel = log.channel(
+                    host, part or "total", labels=labels, **place, quantity=ENERGY
+                )
+                log.add_stretches(channel, starts_ns, ends_ns, joules[:, column])
     log.findings.append(Finding("energy_modelled", "warning", f"{path}: {_MODELLED}"))
-    return runs.power_file([f"{name} in kWh" for name in read])
+    return log.finish([f"{name} in kWh" for name in read])
 
 
-def _entry(log: Log, row: tokens.Row, number: tokens.Numbers, seconds: float, kwh: float) -> _Entry:
+def _entry(log: Log, row: tokens.Row, seconds: float, kwh: float) -> _Entry:
     said = dict(zip(row.header.keys, row.cells, strict=True))
     if not row.time or (place := log.place(row.line, row.time)) is None:
-        raise InputError(f"{log.path}, line {row.line}: {row.time!r} is no time; mend or remove it")
-    amounts = np.array([kwh, *(number(said.get(tokens.key(name), "")) for name in _PARTS)])
+        raise log.error(f"line {row.line}: {row.time!r} is no time; mend or remove it")
+    amounts = np.array([kwh, *(log.number(said.get(tokens.key(name), "")) for name in _PARTS)])
     # It multiplies each figure by the PUE that it was given.
-    pue = number(said.get("pue", ""))
+    pue = log.number(said.get("pue", ""))
     run = "" if "taskname" in said else next((said[key] for key in _RUN_KEYS if key in said), "-")
     length_ns = int(intervals.nanoseconds([seconds])[0])
     return _Entry(row.line, run, place, length_ns, amounts * 3.6e6 / (pue if pue >= 1 else 1))
@@ -110,8 +109,8 @@ def _stretches(log: Log, entries: list[_Entry]) -> list[tuple[int, int, Floats]]
     for start_ns, entry in sorted(runs, key=lambda run: run[0]):
         free_ns = stretches[-1][1] if stretches else start_ns
         if free_ns - start_ns > _SLACK_NS:
-            raise InputError(
-                f"{log.path}, line {entry.line}: this run overlaps another, which may be of the same"
+            raise log.error(
+                f"line {entry.line}: this run overlaps another, which may be of the same"
                 " machine or of a second one; keep one, or give each machine a file of its own"
             )
         start_ns = max(start_ns, free_ns)

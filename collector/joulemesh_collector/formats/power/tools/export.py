@@ -5,7 +5,7 @@ from collections import defaultdict
 from dataclasses import replace
 from operator import itemgetter
 from pathlib import Path
-from typing import get_args
+from typing import Any, get_args
 
 import msgspec
 import numpy as np
@@ -18,7 +18,6 @@ from joulemesh_collector.model.run import PERFORMANCE, Window
 from joulemesh_collector.model.system import DeviceSpec
 from joulemesh_collector.model.trace import Stamps
 from joulemesh_proto.channels import BOUNDARIES, ENERGY, POWER, ROLES, Kind
-from joulemesh_proto.errors import InputError
 
 NAME = "the CSV of `joulemesh export`"
 
@@ -33,12 +32,11 @@ recognizes = _LAYOUT.recognizes
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
-    log, table = Log(path, options, NAME), tokens.Table(content, _LAYOUT)
-    number = table.numbers(path, options.table.decimal)
+    log = Log(path, options, NAME, _LAYOUT.sample(content))
     found: dict[tuple[str, ...], Series] = defaultdict(Series)
     phases = Series()
     names: list[str] = []
-    for row in table.rows(log.between):
+    for row in _LAYOUT.rows(content, log.between):
         if row.header.names is not names:
             names, at = row.header.names, row.header.keys.index
             keys = [key for key in (*_OF_CHANNEL, "windows", "wrap") if key in row.header.keys]
@@ -47,16 +45,16 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
         if row.cells[counted].lower() != "true":
             continue
         if (place := log.place(row.line, row.time)) is not None:
-            found[of_channel(row.cells)].add(row.line, place, number(row.cells[value]))
+            found[of_channel(row.cells)].add(row.line, place, log.number(row.cells[value]))
             phases.add(row.line, place, PERFORMANCE in row.cells[phase].lower().split("+"))
     channels = [(dict(zip(keys, map(_text, cells), strict=False)), s) for cells, s in found.items()]
     if len({said["runid"] for said, _ in channels}) > 1:
-        raise InputError(f"{path} holds several runs; give each as a file of its own")
+        raise log.error("holds several runs; give each as a file of its own")
     read, specs = log.wanted(dict.fromkeys(said["channel"] for said, _ in channels)), {}
     for said, series in channels:
         if said["channel"] in read:
-            specs[said["device"] or options.device] = _add(log, series, said, number)
-    result = log.power_file(["the rows that are counted"], "export a run that has energy")
+            specs[said["device"] or options.device] = _add(log, series, said)
+    result = log.finish(["the rows that are counted"], "export a run that has energy")
     windows = _windows(log.times.unix_ns[np.array(phases.places)], np.array(phases.values) > 0)
     return replace(result, devices=list(specs.values()), windows=windows)
 
@@ -66,7 +64,7 @@ def _text(cell: str) -> str:
     return re.sub(r"^'(?=\s*[=+@-])", "", cell)
 
 
-def _add(log: Log, series: Series, said: dict[str, str], number: tokens.Numbers) -> DeviceSpec:
+def _add(log: Log, series: Series, said: dict[str, str]) -> DeviceSpec:
     known = {
         "role": ROLES,
         "quantity": (POWER, ENERGY),
@@ -75,18 +73,15 @@ def _add(log: Log, series: Series, said: dict[str, str], number: tokens.Numbers)
     }
     for key, values in known.items():
         if said[key] not in values:
-            raise InputError(
-                f"{log.path}, line {series.lines[0]}: {said[key]!r} is no {key}; export it again"
-            )
-    if not 0 < (share := number(said["share"])) <= 1:
-        raise InputError(f"{log.path}, line {series.lines[0]}: the share is not within 0 and 1")
-    place = {key: said[key] for key in _PLACE}
-    window_s, wrap = (
-        float(np.nan_to_num(number(said.get(key, "0")))) for key in ("windows", "wrap")
-    )
-    channel = log.channel(said["device"], said["channel"], window_s=window_s, wrap=wrap, **place)
+            raise log.error(f"line {series.lines[0]}: {said[key]!r} is no {key}; export it again")
+    if not 0 < (share := log.number(said["share"])) <= 1:
+        raise log.error(f"line {series.lines[0]}: the share is not within 0 and 1")
+    place: dict[str, Any] = {key: said[key] for key in _PLACE}
+    for key in ("window_s", "wrap"):
+        place[key] = float(np.nan_to_num(log.number(said.get(tokens.key(key), "0"))))
+    channel = log.channel(said["device"], said["channel"], **place)
     log.add(series, channel)
-    log.traces[-1] = replace(log.traces[-1], simulated=said["simulated"].lower() == "true")
+    log.traces[-1].simulated = said["simulated"].lower() == "true"
     stated = {"name": channel.device, "role": said["role"], "share": share if share < 1 else None}
     return msgspec.convert(stated, DeviceSpec)
 

@@ -10,14 +10,12 @@ from pathlib import Path
 
 import numpy as np
 
+from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.power.tools import tokens
-from joulemesh_collector.formats.power.tools.intervals import COUNTER
 from joulemesh_collector.formats.power.tools.log import Log, Series, first_rows
 from joulemesh_collector.formats.power.tools.tokens import Header
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
-from joulemesh_collector.model.finding import Finding
-from joulemesh_proto.channels import POWER
-from joulemesh_proto.errors import InputError
+from joulemesh_proto.channels import ENERGY
 
 _GPU = re.compile(r"(?:gpu|card)?[ _]?\[?(\d{1,4})(?:[.,]0+)?(?:e\+0+)?\]?", re.IGNORECASE)
 _NO_GPU = re.compile(r"gpu-c?i|switch|cpu|core|system", re.IGNORECASE)
@@ -70,47 +68,40 @@ class Monitor:
         return bool(gpus) and max(counts) * len(counts) <= 1.5 * len(gpus)
 
     def parse(self, path: Path, content: str, options: FileOptions) -> PowerFile:
-        log, table = (
-            Log(path, options, self.NAME, self.stamp_it),
-            tokens.Table(content, self._layout),
-        )
-        number = table.numbers(path, options.table.decimal)
+        log = Log(path, options, self.NAME, self._layout.sample(content), self.stamp_it)
         found: dict[tuple[str, str, str], Series] = defaultdict(Series)
         labels: dict[tuple[str, str], dict[str, str]] = defaultdict(dict)
         names: list[str] = []
         spellings: dict[str, str] = {}
-        for row in table.rows(log.between):
+        for row in self._layout.rows(content, log.between):
             if row.header.names is not names:
                 names, groups = row.header.names, self._columns(row.header, spellings)
             for columns in groups:
                 if not (gpu := _gpu(row.cells, columns)):
-                    _note_unnamed(log, row, columns, number)
+                    _note_unnamed(log, row, columns)
                     continue
                 if (place := log.place(row.line, row.time)) is None:
                     break
                 for name, column in columns.meters:
-                    value = number(row.cells[column])
+                    value = log.number(row.cells[column])
                     found[row.host, gpu, name].add(row.line, place, value or math.nan)
-                _note_labels(labels[row.host, gpu], row.cells, columns, number)
+                _note_labels(log, labels[row.host, gpu], row.cells, columns)
         read = log.wanted(dict.fromkeys(name for (*_, name), s in found.items() if s.has_readings))
         metered = {(host, gpu) for (host, gpu, _), series in found.items() if series.has_readings}
         for (host, gpu, name), series in found.items():
             # A tile lies in its GPU, where that has rows of its own.
             whole = gpu.partition(".")[0]
-            if (
-                name in read
-                and series.has_readings
-                and (whole == gpu or (host, whole) not in metered)
-            ):
+            in_whole = whole != gpu and (host, whole) in metered
+            if name in read and series.has_readings and not in_whole:
                 self._add(log, series, host, gpu, name, labels[host, gpu])
         if silent := sorted({gpu for host, gpu, _ in found if (host, gpu) not in metered}):
             message = (
-                f"{path} has no power for GPU {', '.join(silent)}. That is as it should be for the"
+                f"has no power for GPU {', '.join(silent)}. That is as it should be for the"
                 " second die or a partition of a card; any other GPU is missing from the total."
             )
-            log.findings.append(Finding("bad_readings", "warning", message))
+            log.warn("bad_readings", message)
         _check_together(log)
-        return log.power_file(read)
+        return log.finish(read)
 
     def _columns(self, header: Header, spellings: dict[str, str]) -> list[_Columns]:
         """A column keeps its first spelling, or the pieces of a log would be several meters."""
@@ -135,12 +126,14 @@ class Monitor:
         place = {"boundary": "gpu", "part": said.get("uuid", name), "meter": "smi"}
         labels = (("index", gpu), *said.items())
         if factor:
-            log.add(series, log.channel(host, name, labels=labels, **place, **COUNTER), factor)
+            log.add(
+                series, log.channel(host, name, labels=labels, **place, quantity=ENERGY), factor
+            )
             return
         watts = np.frombuffer(series.values)
         if (unknown := watts >= _HIGHEST_W).sum() > (watts < _HIGHEST_W).sum():
-            raise InputError(
-                f"{log.path} has {watts[unknown][0]:,.0f} under {column}, which is no GPU's watts;"
+            raise log.error(
+                f"has {watts[unknown][0]:,.0f} under {column}, which is no GPU's watts;"
                 " if that is in another unit, put the unit in the heading, such as `Power (mW)`"
             )
         watts[unknown] = math.nan
@@ -150,37 +143,32 @@ class Monitor:
             for t in log.traces
         )
         name += f".power.{tokens.key(column)}" if seen else ".power"
-        log.add(
-            series, log.channel(host, name, labels=labels, quantity=POWER, kind="instant", **place)
-        )
+        log.add(series, log.channel(host, name, labels=labels, **place))
 
 
-def _note_unnamed(log: Log, row: tokens.Row, columns: _Columns, number: tokens.Numbers) -> None:
+def _note_unnamed(log: Log, row: tokens.Row, columns: _Columns) -> None:
     said = row.cells[columns.gpu]
-    has_reading = any(number(row.cells[column]) > 0 for _, column in columns.meters)
+    has_reading = any(log.number(row.cells[column]) > 0 for _, column in columns.meters)
     if has_reading and not (_GPU.fullmatch(said) or _NO_GPU.match(said)):
-        log.garbled(row.line)
+        log.garbled.append(row.line)
 
 
 def _check_together(log: Log) -> None:
     """Each GPU would be taken to have drawn power all the time."""
-    spans: dict[str, list[tuple[int, int]]] = defaultdict(list)
-    for trace in (trace for trace in log.traces if len(trace.values)):
-        spans[trace.channel.device].append((trace.stamps_ns[0], trace.stamps_ns[-1]))
-    for firsts, lasts in (zip(*each, strict=True) for each in spans.values()):
+    read = (trace for trace in log.traces if len(trace.values))
+    for traces in grouped(read, lambda trace: trace.channel.device).values():
+        firsts, lasts = zip(*(trace.stamps_ns[[0, -1]] for trace in traces), strict=True)
         if len(firsts) > 1 and max(firsts) > min(lasts) and max(lasts) - min(firsts) > 10**9:
-            raise InputError(
-                f"{log.path} has GPUs that were never logged at the same time; give each job's"
+            raise log.error(
+                "has GPUs that were never logged at the same time; give each job's"
                 " rows as a file of its own"
             )
 
 
-def _note_labels(
-    said: dict[str, str], cells: list[str], columns: _Columns, number: tokens.Numbers
-) -> None:
+def _note_labels(log: Log, said: dict[str, str], cells: list[str], columns: _Columns) -> None:
     """The GPU's UUID, and the highest limit that it had."""
     if columns.limit is not None:
-        watts = number(cells[columns.limit])
+        watts = log.number(cells[columns.limit])
         if float(said.get("limit_w", 0)) < watts < _HIGHEST_W:
             said["limit_w"] = f"{watts:g}"
     if columns.uuid is not None and _UUID.fullmatch(cells[columns.uuid]):

@@ -1,34 +1,29 @@
 """Makes running totals of logs that give the energy of each stretch of time."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import replace
 from itertools import pairwise
-from typing import Any
 
 import numpy as np
 
 from joulemesh_collector.formats.power.tools import tokens
 from joulemesh_collector.formats.power.tools.log import Log
-from joulemesh_collector.formats.power.tools.tokens import Numbers, Row
+from joulemesh_collector.formats.power.tools.tokens import Row
 from joulemesh_collector.formats.power_file import PowerFile
-from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import Window
-from joulemesh_collector.model.trace import Floats, Stamps, Trace
+from joulemesh_collector.model.trace import Floats, Stamps
 from joulemesh_collector.model.windows import merged
-from joulemesh_proto.channels import ENERGY, Channel
-from joulemesh_proto.errors import InputError
-
-COUNTER: dict[str, Any] = {"quantity": ENERGY, "kind": "counter"}
+from joulemesh_proto.channels import Channel
 
 
-class Intervals:
+class IntervalLog(Log):
     """A run of such a log alone is made of its stretches, without the pauses between them."""
 
-    def __init__(self, log: Log) -> None:
-        self._log = log
-        self._windows: list[Window] = []
+    _windows: Sequence[Window] = ()
 
-    def add(self, channel: Channel, starts_ns: Stamps, ends_ns: Stamps, joules: Floats) -> None:
+    def add_stretches(
+        self, channel: Channel, starts_ns: Stamps, ends_ns: Stamps, joules: Floats
+    ) -> None:
         """Time that several stretches cover counts once, for the first and longest of them."""
         usable = np.isfinite(joules) & (ends_ns > starts_ns)
         # Slices spare a long log's memory, and as a rule only its first row is of no use.
@@ -41,7 +36,7 @@ class Intervals:
             starts_ns, ends_ns, joules = _outermost(starts_ns, ends_ns, joules)
         paused = np.flatnonzero(starts_ns[1:] > ends_ns[:-1]) + 1
         firsts, lasts = starts_ns[np.r_[0, paused]], ends_ns[np.r_[paused - 1, -1]]
-        self._windows += zip(firsts.tolist(), lasts.tolist(), strict=True)
+        self._windows = merged([*self._windows, *zip(firsts.tolist(), lasts.tolist(), strict=True)])
         # A counter that stood still in the pauses would look broken, so it runs on at the mean.
         in_pauses = joules.sum() / (lasts - firsts).sum() * (firsts[1:] - lasts[:-1])
         # It begins high, or after a long stretch it could pass as one that began again from 0.
@@ -50,19 +45,19 @@ class Intervals:
         )
         stamps_ns = np.insert(ends_ns, np.r_[0, paused], firsts)
         np.cumsum(totals, out=totals)
-        self._log.traces.append(Trace(channel, stamps_ns, totals, str(self._log.path)))
+        self.add_trace(channel, stamps_ns, totals)
 
-    def power_file(self, read: list[str], hint: str = "") -> PowerFile:
-        windows = merged(self._windows)
+    def finish(self, read: Collection[str], hint: str = "") -> PowerFile:
+        windows = self._windows
         pauses = [(a[1], b[0]) for a, b in pairwise(windows)]
         if pauses:
             message = (
-                f"{self._log.path} has the energy of {len(windows):,} stretches of time. The"
+                f"has the energy of {len(windows):,} stretches of time. The"
                 f" {sum(end - start for start, end in pauses) / 1e9:,.1f} s between them were not"
                 " measured, and are no part of the run."
             )
-            self._log.findings.append(Finding("log_window", "warning", message))
-        return replace(self._log.power_file(read, hint), windows=windows, pauses=pauses)
+            self.warn("log_window", message)
+        return replace(super().finish(read, hint), windows=windows, pauses=pauses)
 
 
 def _outermost(starts_ns: Stamps, ends_ns: Stamps, joules: Floats) -> tuple[Stamps, Stamps, Floats]:
@@ -74,17 +69,16 @@ def _outermost(starts_ns: Stamps, ends_ns: Stamps, joules: Floats) -> tuple[Stam
     return free_ns[shares > 0], ends_ns[shares > 0], (joules * shares)[shares > 0]
 
 
-def figures(log: Log, row: Row, number: Numbers, names: list[str]) -> list[float]:
+def figures(log: Log, row: Row, names: list[str]) -> list[float]:
     """The numbers of a row that stands for joules of its own; none for a row of units or sums."""
     cells = [row.cells[row.header.keys.index(tokens.key(name))] for name in names]
-    said = [number(cell) for cell in cells]
+    said = [log.number(cell) for cell in cells]
     if np.isnan(said).all() or tokens.key(row.cells[0]) in ("total", "totals", "sum"):
         return []
     for name, cell, value in zip(names, cells, said, strict=True):
         if np.isnan(value):
-            raise InputError(
-                f"{log.path}, line {row.line}: {cell!r} under {name} is no number; mend the row or"
-                " remove it"
+            raise log.error(
+                f"line {row.line}: {cell!r} under {name} is no number; mend the row or remove it"
             )
     return said
 

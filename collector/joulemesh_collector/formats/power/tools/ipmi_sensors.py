@@ -4,7 +4,6 @@ import math
 import re
 from collections import Counter, defaultdict
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -12,8 +11,7 @@ from joulemesh_collector.formats.power.tools import tokens
 from joulemesh_collector.formats.power.tools.log import Log, Series
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_proto import power_sensors
-from joulemesh_proto.channels import POWER, UNSTATED, VIA_BMC
-from joulemesh_proto.errors import InputError
+from joulemesh_proto.channels import UNSTATED, VIA_BMC
 from joulemesh_proto.power_sensors import Sensor
 
 NAME = "a logged loop of `ipmitool sdr` or `ipmitool sensor`"
@@ -32,8 +30,7 @@ def recognizes(head: str) -> bool:
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
-    log = Log(path, options, NAME, "run `date +%s` before each poll")
-    number = tokens.Numbers(path, options.table.decimal, iter(()))
+    log = Log(path, options, NAME, (), "run `date +%s` before each poll")
     hosts: dict[str, dict[Sensor, Series]] = defaultdict(lambda: defaultdict(Series))
     in_poll: Counter[tuple[str, str, int]] = Counter()
     dated = False
@@ -50,11 +47,11 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
             in_poll[host, name, entity] += 1
             repeat = in_poll[host, name, entity] if dated and not time else 1
             # ipmitool 1.8.19 prints the locale's decimal mark, and never groups thousands.
-            watts = _plain(reading) if "|" in rest else number(reading)
+            watts = _plain(reading) if "|" in rest else log.number(reading)
             sensor = Sensor(name, int(entity), min(repeat, 2))
             hosts[host][sensor].add(line, place, watts if watts < _NO_READING_W else math.nan)
     read = [name for host, sensors in hosts.items() for name in _add(log, host, sensors)]
-    return log.power_file(read)
+    return log.finish(read)
 
 
 def _row(line: str) -> tuple[str, int, str] | None:
@@ -112,13 +109,13 @@ def _add(log: Log, host: str, found: dict[Sensor, Series]) -> list[str]:
     else:
         chosen = [sensor for sensor in sensors if sensor.repeat > 1]
         if not chosen:
-            raise InputError(
-                f"{log.path} has no sensor that is known to meter the whole machine, only"
+            raise log.error(
+                f"has no sensor that is known to meter the whole machine, only"
                 f" {', '.join(names[:20])}; name the one that does with --column, or its supplies as A+B"
             )
     if twice := {s.name for s in sensors if s.repeat > 1} & {sensor.name for sensor in chosen}:
-        raise InputError(
-            f"{log.path} has {min(twice)} several times to each time. If that is of several hosts,"
+        raise log.error(
+            f"has {min(twice)} several times to each time. If that is of several hosts,"
             " begin each line with `HOST: `; else run `date +%s` before each poll"
         )
     supplies = all(map(power_sensors.is_supply_input, chosen))
@@ -133,9 +130,6 @@ def _add(log: Log, host: str, found: dict[Sensor, Series]) -> list[str]:
             # One supply of several may stand by at 0 W, but no machine that answers does.
             watts = np.frombuffer(found[sensor].values)
             watts[watts == 0] = math.nan
-        place: dict[str, Any] = {"quantity": POWER, "kind": "instant", "boundary": boundary}
-        place |= {"meter": "ipmi", "labels": (VIA_BMC,)}
-        log.add(
-            found[sensor], log.channel(host, feed, feed=feed if len(chosen) > 1 else "", **place)
-        )
+        place = {"boundary": boundary, "meter": "ipmi", "feed": feed if len(chosen) > 1 else ""}
+        log.add(found[sensor], log.channel(host, feed, labels=(VIA_BMC,), **place))
     return [sensor.name for sensor in chosen]

@@ -3,21 +3,21 @@
 import math
 import re
 from array import array
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass, field, replace
 from datetime import datetime, timedelta
+from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from joulemesh_collector.formats.power import contents
 from joulemesh_collector.formats.power.log_clock import LogClock, Times, of_dated_lines
 from joulemesh_collector.formats.power.tools import tokens
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
-from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.system import DeviceSpec
-from joulemesh_collector.model.trace import Floats, Stamps, Trace
+from joulemesh_collector.model.trace import Floats, Stamps
 from joulemesh_proto.channels import Channel
 from joulemesh_proto.errors import InputError
 
@@ -48,18 +48,21 @@ class Series:
         return bool((np.frombuffer(self.values) > 0).any())
 
 
-class Log:
+class Log(contents.Contents):
     """A reading takes its time from its own line, else from a `date` line, else from --interval."""
 
-    def __init__(self, path: Path, options: FileOptions, tool: str, stamp_it: str = "") -> None:
+    def __init__(
+        self, path: Path, options: FileOptions, tool: str, sample: Iterable[str], stamp_it: str = ""
+    ) -> None:
+        """`sample` are some of its cells, which may show its decimal mark."""
+        super().__init__(path)
         self.path, self.options, self._tool = path, options, tool
         self._stamp_it = stamp_it or "log it again through `ts %.s`"
         self.clock = LogClock(path)
-        self.traces: list[Trace] = []
-        self.findings: list[Finding] = []
+        self.number = tokens.Numbers(path, options.table.decimal, sample)
         self._dated = Series()
-        self._garbled: list[int] = []
-        self._times: Times | None = None
+        self.garbled: list[int] = []
+        """The lines that look like rows, but cannot be read."""
         self._counted = False
 
     def place(self, line: int, time: str) -> int | None:
@@ -67,24 +70,18 @@ class Log:
         if not time:
             return _UNTIMED
         if (place := _place(self.clock, time)) is None:
-            self.garbled(line)
+            self.garbled.append(line)
         return place
-
-    def garbled(self, line: int) -> None:
-        self._garbled.append(line)
 
     def between(self, number: int, line: str) -> None:
         """Takes a line that is no row."""
         if time := tokens.time_line(line):
             if (place := self.clock.add(time)) is not None:
                 self._dated.add(number, place, 0)
-        elif self._is_row_like(line):
-            self.garbled(number)
-
-    @staticmethod
-    def _is_row_like(line: str) -> bool:
+            return
         words = re.split(r"[\s,;|]+", line[:200].strip())
-        return sum(word[:1].isdigit() for word in words) > max(1, len(words) / 2)
+        if sum(word[:1].isdigit() for word in words) > max(1, len(words) / 2):
+            self.garbled.append(number)
 
     def wanted(self, names: Collection[str]) -> list[str]:
         """Those of the log's series that --column names, or all."""
@@ -101,15 +98,14 @@ class Log:
         return list(dict.fromkeys(by_key[tokens.key(name)] for name in asked))
 
     def channel(self, host: str, name: str, **place: Any) -> Channel:
-        return Channel(device=host or self.options.device, name=name, resolution=0.0, **place)
+        return contents.channel(host or self.options.device, name, **place)
 
-    @property
+    @cached_property
     def times(self) -> Times:
         """Asked only after the last line."""
-        if self._times is None:
-            self._times = self.clock.placed(self.options)
-            del self.clock
-        return self._times
+        times = self.clock.placed(self.options)
+        del self.clock
+        return times
 
     def readings(
         self, series: Series, channel: Channel, first_poll: int = 0
@@ -122,10 +118,10 @@ class Log:
         values = np.frombuffer(series.values)[timed]
         if missing := len(series.values) - int(np.isfinite(values).sum()):
             message = (
-                f"{self.path} has no value or time for {channel.name} in {missing:,} of"
+                f"has no value or time for {channel.name} in {missing:,} of"
                 f" {len(series.values):,} readings. They are left out."
             )
-            self.findings.append(Finding("bad_readings", "warning", message, channel.device))
+            self.warn("bad_readings", message, channel.device)
         self._check_one_meter(stamps_ns, values, channel)
         if (np.diff(stamps_ns) < 0).any():
             order = np.argsort(stamps_ns, kind="stable")
@@ -134,8 +130,7 @@ class Log:
 
     def add(self, series: Series, channel: Channel, factor: float = 1.0) -> None:
         stamps_ns, values = self.readings(series, channel)
-        read = np.isfinite(values)
-        self.traces.append(Trace(channel, stamps_ns[read], values[read] * factor, str(self.path)))
+        self.add_trace(channel, stamps_ns, values * factor)
 
     def _stamps(self, series: Series, first_poll: int) -> tuple[Stamps, Any]:
         """The times of the readings that have one, and which those are."""
@@ -152,8 +147,8 @@ class Log:
                 return self.times.unix_ns[places[nearest[timed]]], timed
         if (step_ns := self.options.table.interval_ns) is None:
             seen = "several readings of one meter to each time" if len(dated) > 1 else "no times"
-            raise InputError(
-                f"{self.path} is {self._tool} with {seen}; give the time between its polls, such as"
+            raise self.error(
+                f"is {self._tool} with {seen}; give the time between its polls, such as"
                 f" --interval 1s, or {self._stamp_it}. Hosts need `HOST: ` before each line"
             )
         if step_ns * len(lines) > 10**18:
@@ -170,47 +165,40 @@ class Log:
         overlap = any(b[0] < a[1] - _JITTER_NS for a, b in pairwise(spans))
         repeats = int(((steps == 0) & (np.abs(np.diff(values)) > 0)).sum())
         if (overlap and (steps > 0).any()) or (4 * repeats > len(steps) and _alternate(values)):
-            raise InputError(
-                f"{self.path} has {channel.name} more than once for the same time, as if of several"
+            raise self.error(
+                f"has {channel.name} more than once for the same time, as if of several"
                 " hosts or runs; give each as a file of its own, or begin each line with `HOST: `"
             )
         if 4 * repeats > len(steps):
             message = (
-                f"{self.path} has several readings of {channel.name} with one stamp, which are"
+                f"has several readings of {channel.name} with one stamp, which are"
                 " averaged. If they are of several hosts, give each host a file of its own."
             )
-            self.findings.append(Finding("stamps_repeat", "warning", message, channel.device))
+            self.warn("stamps_repeat", message, channel.device)
 
-    def power_file(self, read: Collection[str], hint: str = "") -> PowerFile:
+    def finish(self, read: Collection[str], hint: str = "") -> PowerFile:
         """`read` are the log's own names for what was read."""
         if not any(len(trace.values) for trace in self.traces):
-            seen = f" (line {self._garbled[0]} cannot be read)" if self._garbled else ""
-            raise InputError(
-                f"{self.path} is {self._tool}, but has no reading of power or energy{seen};"
+            seen = f" (line {self.garbled[0]} cannot be read)" if self.garbled else ""
+            raise self.error(
+                f"is {self._tool}, but has no reading of power or energy{seen};"
                 f" {hint or 'check that the tool shows any on this machine'}"
             )
-        if self._garbled:
-            seen = f"({len(self._garbled):,}; the first is line {self._garbled[0]})"
-            if len(self._garbled) > max(2, *(len(trace.values) / 2 for trace in self.traces)):
-                raise InputError(
-                    f"{self.path} is {self._tool}, but many rows have no time or do not fit their"
+        if self.garbled:
+            seen = f"({len(self.garbled):,}; the first is line {self.garbled[0]})"
+            if len(self.garbled) > max(2, *(len(trace.values) / 2 for trace in self.traces)):
+                raise self.error(
+                    f"is {self._tool}, but many rows have no time or do not fit their"
                     f" header {seen}; give it as the tool wrote it"
                 )
-            message = f"{self.path} has rows that cannot be read {seen}. They are left out."
-            self.findings.append(Finding("log_garbled", "warning", message))
+            self.warn("log_garbled", f"has rows that cannot be read {seen}. They are left out.")
         times = self.times
         if self._counted:
             times = replace(times, zoneless=False, undated=self.options.table.origin_ns is None)
         if times.undated:
-            message = (
-                f"{self.path} has no dates, so its times count from 1970. --origin places them."
-            )
-            self.findings.append(Finding("stamps_undated", "info", message))
-        devices = dict.fromkeys(trace.channel.device for trace in self.traces)
-        return PowerFile(
-            self.traces,
-            [DeviceSpec(name=name) for name in devices],
-            self.findings,
+            message = "has no dates, so its times count from 1970. --origin places them."
+            self.note("stamps_undated", "info", message)
+        return self.power_file(
             zoneless=times.zoneless,
             has_columns=True,
             undated=self.path if times.undated else None,
@@ -221,7 +209,7 @@ class Log:
 
 def first_rows(head: str, layout: tokens.Layout) -> list[tokens.Row]:
     """None if that is not the tool's table, or has a script's own times, such as elapsed ones."""
-    rows = list(islice(tokens.Table(head, layout).rows(), 500)) if layout.recognizes(head) else []
+    rows = list(islice(layout.rows(head), 500)) if layout.recognizes(head) else []
     clock = LogClock(Path())
     return rows if any(not row.time or _place(clock, row.time) is not None for row in rows) else []
 

@@ -11,10 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from joulemesh_collector.formats.power.tools import rapl, tokens
-from joulemesh_collector.formats.power.tools.intervals import Intervals
+from joulemesh_collector.formats.power.tools.intervals import IntervalLog
 from joulemesh_collector.formats.power.tools.log import Log
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
-from joulemesh_proto.errors import InputError
 
 NAME = "the output of `perf stat`"
 
@@ -34,16 +33,16 @@ def recognizes(head: str) -> bool:
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
-    log = Log(path, options, NAME)
+    sample = (cell for _, _, cells, _ in islice(_lines(content), 500) for cell in cells)
+    log = IntervalLog(path, options, NAME, sample)
     found, timed = _counts(log, content)
     if not found:
-        raise InputError(f"{path} is {NAME} with no times; run it with -I 1000, or without -x")
+        raise log.error(f"is {NAME} with no times; run it with -I 1000, or without -x")
     if not len(log.clock):
         log.clock.add_elapsed(0)
     events = {f"power/energy-{domain}/": domain for domain, _ in found}
     domains = {name: events[name] for name in log.wanted(events)}
     read = [name for name in domains if rapl.counts(domains[name], domains.values())]
-    intervals = Intervals(log)
     for (domain, socket), rows in found.items():
         sessions, seconds_in, counts = np.frombuffer(rows).reshape(-1, 3).T
         if f"power/energy-{domain}/" not in read or not (counts > 0).any():
@@ -53,15 +52,13 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
         goes_on = np.diff(sessions, prepend=math.nan) == 0
         starts_ns = np.where(goes_on, np.roll(ends_ns, 1), origins_ns)
         if (ends_ns < starts_ns).any() or (goes_on.any() and not timed):
-            raise InputError(f"{path} holds several runs of perf; give each as a file of its own")
-        intervals.add(rapl.channel(log, "", domain, socket), starts_ns, ends_ns, counts)
-    return intervals.power_file(read, "run it with -a, as root")
+            raise log.error("holds several runs of perf; give each as a file of its own")
+        log.add_stretches(rapl.channel(log, "", domain, socket), starts_ns, ends_ns, counts)
+    return log.finish(read, "run it with -a, as root")
 
 
 def _counts(log: Log, content: str) -> tuple[dict[tuple[str, str], "array[float]"], bool]:
     """Session, seconds into it and joules of each row, by domain and socket; and whether -I was on."""
-    sample = (cell for _, _, cells, _ in islice(_lines(content), 500) for cell in cells)
-    number = tokens.Numbers(log.path, log.options.table.decimal, sample)
     found: dict[tuple[str, str], array[float]] = defaultdict(lambda: array("d"))
     totals: dict[tuple[str, str], float] = {}
     session, timed = -1, False
@@ -69,21 +66,21 @@ def _counts(log: Log, content: str) -> tuple[dict[tuple[str, str], "array[float]
         if domain:
             time, socket, count = _fields(cells)
             if time is None or time == "summary":
-                totals[domain, socket] = number(count)
-            elif (seconds := number(time)) < _LONGEST_S:
-                found[domain, socket].extend((session, seconds, number(count)))
+                totals[domain, socket] = log.number(count)
+            elif (seconds := log.number(time)) < _LONGEST_S:
+                found[domain, socket].extend((session, seconds, log.number(count)))
                 timed = True
             else:
-                raise InputError(f"{log.path}, line {line}: {time!r} is no time of perf's; mend it")
+                raise log.error(f"line {line}: {time!r} is no time of perf's; mend it")
         elif _DAMAGED.match(said):
-            log.garbled(line)
+            log.garbled.append(line)
         elif started := _STARTED.search(said):
             if log.options.table.origin_ns is None or session >= 0:
                 place = log.clock.add(started[1].strip())
                 session = -1 if place is None else place
-        elif not timed and (took := _ELAPSED.match(said)) and number(took[1]) < _LONGEST_S:
+        elif not timed and (took := _ELAPSED.match(said)) and log.number(took[1]) < _LONGEST_S:
             for where, joules in totals.items():
-                found[where].extend((session, number(took[1]), joules))
+                found[where].extend((session, log.number(took[1]), joules))
             totals = {}
     return found, timed
 

@@ -2,9 +2,8 @@
 
 from collections.abc import Collection
 
-from joulemesh_collector.formats.power.tools.intervals import COUNTER
 from joulemesh_collector.formats.power.tools.log import Log
-from joulemesh_proto.channels import UNSTATED, Channel
+from joulemesh_proto.channels import ENERGY, UNSTATED, Channel
 
 # What psys encloses is up to the board's maker.
 _PARTS = {
@@ -25,4 +24,4 @@ def channel(log: Log, host: str, domain: str, socket: str) -> Channel:
     """`socket` is empty for the sum over all."""
     name, boundary = _PARTS[domain]
     name += socket
-    return log.channel(host, name, boundary=boundary, part=name, meter="rapl", **COUNTER)
+    return log.channel(host, name, boundary=boundary, part=name, meter="rapl", quantity=ENERGY)

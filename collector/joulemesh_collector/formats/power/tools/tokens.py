@@ -4,8 +4,8 @@ import csv
 import math
 import re
 import unicodedata
-from collections.abc import Callable, Collection, Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
 
@@ -93,7 +93,7 @@ def time_line(line: str) -> str:
 class Numbers:
     """Reads the numbers of one file, with the decimal mark that the user or its cells tell."""
 
-    def __init__(self, path: Path, mark: str | None, sample: Iterator[str]) -> None:
+    def __init__(self, path: Path, mark: str | None, sample: Iterable[str]) -> None:
         shown = {
             match[1] or match[2]
             for cell in sample
@@ -183,32 +183,26 @@ class Layout:
                 return Header(names, keys, separator, any(before))
         return None
 
-
-class Table:
-    """The rows under a tool's headers. Every other line goes to `between`."""
-
-    def __init__(self, content: str, layout: Layout) -> None:
-        self._content, self._layout = content, layout
-
-    def numbers(self, path: Path, mark: str | None) -> Numbers:
-        return Numbers(path, mark, (cell for row in islice(self.rows(), 500) for cell in row.cells))
+    def sample(self, content: str) -> Iterator[str]:
+        return (cell for row in islice(self.rows(content), 500) for cell in row.cells)
 
     def rows(
-        self, between: Callable[[int, str], None] = lambda number, line: None
+        self, content: str, between: Callable[[int, str], None] = lambda number, line: None
     ) -> Iterator[Row]:
-        layout, header, header_line = self._layout, None, None
-        cut_off = -1 if self._content.endswith("\n") else self._content.count("\n") + 1
+        """Those under the tool's headers. Every other line goes to `between`."""
+        header = header_line = None
+        cut_off = -1 if content.endswith("\n") else content.count("\n") + 1
         date = time = host = None
-        for number, line in _with_quoted_breaks(lines(self._content)):
+        for number, line in _with_quoted_breaks(lines(content)):
             if header and line == header_line:
-                header = Header(header.names, header.keys, header.separator, header.prefixed)
-            elif found := layout.header(line):
+                header = replace(header)
+            elif found := self.header(line):
                 header, header_line = found, line
-                time, host = header.time, header.find(layout.hosts)
+                time, host = header.time, header.find(self.hosts)
                 date = header.find(["date"]) if time == header.find(["time"]) else None
             elif header is None or (split := self._split(line, header, time is None)) is None:
                 between(number, line)
-            elif number != cut_off or len(split[2]) >= len(header.keys) or layout.ragged:
+            elif number != cut_off or len(split[2]) >= len(header.keys) or self.ragged:
                 named, stamp, row = split
                 row += [""] * (len(header.keys) - len(row))
                 if time is not None and not stamp:
@@ -218,7 +212,7 @@ class Table:
     def _split(
         self, line: str, header: Header, timeless: bool
     ) -> tuple[str, str, list[str]] | None:
-        mend, width = self._layout.mend, len(header.keys)
+        mend, width = self.mend, len(header.keys)
         host, time, row = "", "", [] if header.prefixed else cells(mend(line), header.separator)
         if header.prefixed or (timeless and len(row) > width):
             host, time, rest = prefix(line)
@@ -231,7 +225,7 @@ class Table:
             header.separator != SPACES and len(row) > 1 and not any(row[width:])
         ):
             return host, time, row[:width]
-        return (host, time, row) if self._layout.ragged and 1 < len(row) < width else None
+        return (host, time, row) if self.ragged and 1 < len(row) < width else None
 
 
 def _with_quoted_breaks(numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from itertools import groupby, islice
 from pathlib import Path
 
@@ -11,9 +11,9 @@ import numpy as np
 
 from joulemesh_collector.formats import text
 from joulemesh_collector.formats.power.tools import rapl, tokens
-from joulemesh_collector.formats.power.tools.intervals import Intervals
+from joulemesh_collector.formats.power.tools.intervals import IntervalLog
 from joulemesh_collector.formats.power.tools.log import Log, Series, first_rows
-from joulemesh_collector.formats.power.tools.tokens import Numbers, Row
+from joulemesh_collector.formats.power.tools.tokens import Row
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.trace import Stamps
 
@@ -32,6 +32,7 @@ _LAYOUT = tokens.Layout(
 # Printed in place of intervals when turbostat runs a command.
 _DURATION = re.compile(r"^ *(\d{1,7}\.\d+) sec[ \t]*$", re.MULTILINE)
 _PAUSE_FACTOR = 3.5
+_STAMP_IT = "log it again with --enable Time_Of_Day_Seconds"
 
 
 def recognizes(head: str) -> bool:
@@ -39,9 +40,7 @@ def recognizes(head: str) -> bool:
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
-    log = Log(path, options, NAME, "log it again with --enable Time_Of_Day_Seconds")
-    table = tokens.Table(content, _LAYOUT)
-    number = table.numbers(path, options.table.decimal)
+    log = IntervalLog(path, options, NAME, _LAYOUT.sample(content), _STAMP_IT)
     durations_ns: list[int] = []
     of_commands = _DURATION.search(content, 0, text.HEAD_BYTES) is not None
 
@@ -52,7 +51,7 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
             log.between(line, said)
 
     found: dict[tuple[str, str, str], Series] = defaultdict(Series)
-    for socket, row in _totals(table.rows(between), _is_detailed(table, number), number):
+    for socket, row in _totals(log, content, between):
         # Commands that have no time are laid end to end.
         untimed = of_commands and not row.time
         place = (
@@ -60,13 +59,12 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
         )
         for name, heading, cell in zip(row.header.names, row.header.keys, row.cells, strict=True):
             if heading in _COLUMNS and place is not None:
-                found[row.host, name, socket].add(row.line, place, number(cell))
+                found[row.host, name, socket].add(row.line, place, log.number(cell))
     found = {where: series for where, series in found.items() if series.has_readings}
     wanted = log.wanted(dict.fromkeys(name for _, name, _ in found))
     domains = {name: _COLUMNS[tokens.key(name)] for name in wanted}
     read = [name for name in wanted if rapl.counts(domains[name], domains.values())]
     summed = {(host, name) for host, name, socket in found if not socket}
-    intervals = Intervals(log)
     for host, name, socket in list(found):
         series = found.pop((host, name, socket))
         if name not in read or (socket and (host, name) in summed):
@@ -80,9 +78,9 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
         if tokens.key(name).endswith("watt"):
             values *= ends_ns - starts_ns
             values /= 1e9
-        intervals.add(channel, starts_ns, ends_ns, values)
+        log.add_stretches(channel, starts_ns, ends_ns, values)
         del starts_ns
-    return intervals.power_file(read, "run it as root, for two intervals or more")
+    return log.finish(read, "run it as root, for two intervals or more")
 
 
 def _starts(ends_ns: Stamps, options: FileOptions) -> Stamps:
@@ -94,27 +92,30 @@ def _starts(ends_ns: Stamps, options: FileOptions) -> Stamps:
     return starts_ns
 
 
-def _is_detailed(table: tokens.Table, number: Numbers) -> bool:
+def _is_detailed(log: Log, content: str) -> bool:
     """Without a column that names the CPU: whether the rows under the first add up to it."""
-    rows = list(islice(table.rows(), 4096))
+    rows = list(islice(_LAYOUT.rows(content), 4096))
     block = [row for row in rows if row.header is rows[0].header]
     if len(block) < 2 or (column := block[0].header.find(_COLUMNS)) is None:
         return False
-    first, *rest = (number(row.cells[column]) for row in block)
+    first, *rest = (log.number(row.cells[column]) for row in block)
     if "timeofdayseconds" in block[0].header.keys:
         # The summary is stamped with the last of its CPUs' times.
-        return number(block[1].time) < number(block[0].time) + 0.001
+        return log.number(block[1].time) < log.number(block[0].time) + 0.001
     return math.isclose(first, np.nansum(rest), rel_tol=0.02)
 
 
-def _totals(rows: Iterator[Row], detailed: bool, number: Numbers) -> Iterator[tuple[str, Row]]:
+def _totals(
+    log: Log, content: str, between: Callable[[int, str], None]
+) -> Iterator[tuple[str, Row]]:
     """The summary rows, and the first row of each package with that package's number."""
-    for header, block in groupby(rows, lambda row: row.header):
+    detailed = _is_detailed(log, content)
+    for header, block in groupby(_LAYOUT.rows(content, between), lambda row: row.header):
         named, package = header.find(_TOPOLOGY), header.find(["package"])
         # Cores' power is on AMD's rows of each core, so only the summary has it all.
         column = header.find(["pkgwatt", "pkgj", "ramwatt", "ramj"])
         for position, row in enumerate(block):
             if row.cells[named] == "-" if named is not None else not (detailed and position):
                 yield "", row
-            elif named is not None and column is not None and number(row.cells[column]) >= 0:
+            elif named is not None and column is not None and log.number(row.cells[column]) >= 0:
                 yield "0" if package is None else row.cells[package], row

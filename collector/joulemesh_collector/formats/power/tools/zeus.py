@@ -7,9 +7,10 @@ from pathlib import Path
 import numpy as np
 
 from joulemesh_collector.formats.power.tools import intervals, tokens
-from joulemesh_collector.formats.power.tools.intervals import COUNTER, Intervals
-from joulemesh_collector.formats.power.tools.log import Log, Series
+from joulemesh_collector.formats.power.tools.intervals import IntervalLog
+from joulemesh_collector.formats.power.tools.log import Series
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
+from joulemesh_proto.channels import ENERGY
 
 NAME = "Zeus's log of windows"
 
@@ -23,14 +24,11 @@ recognizes = _LAYOUT.recognizes
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
-    log, table = Log(path, options, NAME), tokens.Table(content, _LAYOUT)
-    number = table.numbers(path, options.table.decimal)
+    log = IntervalLog(path, options, NAME, _LAYOUT.sample(content))
     found: dict[tuple[str, str], tuple[Series, Series]] = defaultdict(lambda: (Series(), Series()))
-    for row in table.rows(log.between):
+    for row in _LAYOUT.rows(content, log.between):
         names = [name for name in row.header.names if _ENERGY.fullmatch(tokens.key(name))]
-        if not (
-            said := intervals.figures(log, row, number, ["start_time", "elapsed_time", *names])
-        ):
+        if not (said := intervals.figures(log, row, ["start_time", "elapsed_time", *names])):
             continue
         start_s, length_s, *joules = said
         # Windows are stamped by the wall clock, or by one that counts from boot.
@@ -39,12 +37,12 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
         for name, amount in zip(names, joules, strict=True):
             for series, value in zip(found[row.host, name], (length_s, amount), strict=True):
                 series.add(row.line, place, value)
-    read, windows = log.wanted(dict.fromkeys(name for _, name in found)), Intervals(log)
+    read = log.wanted(dict.fromkeys(name for _, name in found))
     for (host, name), (lengths, amounts) in found.items():
         if name in read and amounts.has_readings and (part := _ENERGY.fullmatch(tokens.key(name))):
             where = {"boundary": part[2], "part": part[1], "labels": (("index", part[3]),)}
-            channel = log.channel(host, part[1], meter="zeus", **where, **COUNTER)
+            channel = log.channel(host, part[1], meter="zeus", **where, quantity=ENERGY)
             starts_ns = log.times.unix_ns[np.array(amounts.places)]
             ends_ns = starts_ns + intervals.nanoseconds(lengths.values)
-            windows.add(channel, starts_ns, ends_ns, np.array(amounts.values))
-    return windows.power_file(read)
+            log.add_stretches(channel, starts_ns, ends_ns, np.array(amounts.values))
+    return log.finish(read)
