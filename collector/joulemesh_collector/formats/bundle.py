@@ -18,6 +18,7 @@ import msgspec
 import numpy as np
 from msgspec import structs
 
+from joulemesh_collector.formats import log_search
 from joulemesh_collector.model import source_problems
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.marks import check_mark, to_marks
@@ -333,12 +334,7 @@ class _Inflater:
 
 
 def _bundles(path: Path) -> Iterator[Path]:
-    if not os.path.isdir(path):
-        yield from filter(_is_bundle, [path])
-    for folder, children, names in os.walk(path):
-        children[:] = sorted(name for name in children if not name.startswith("."))
-        files = (Path(folder, name) for name in sorted(names) if not name.startswith("."))
-        yield from filter(_is_bundle, files)
+    return filter(_is_bundle, log_search.files(path, skipped=()))
 
 
 def _is_bundle(path: Path) -> bool:

@@ -9,12 +9,15 @@ Order = bool | Literal["ymd"] | None
 """Whether the day comes before the month, or "ymd" for a year of two digits before both."""
 ORDERS: dict[Order, str] = {True: "dmy", False: "mdy", "ymd": "ymd"}
 
+HOUR_NS = 3600 * 10**9
+DAY_NS = 24 * HOUR_NS
+
 _FLAGS = re.ASCII | re.IGNORECASE
 _SPLIT = re.compile(
     r"(?<![\d:+])\d\d?:\d\d|(?<=\d{8}[T_ -])\d{6}|(?<=^20\d{6})\d{4}(\d\d(\d{3}){0,3})?([.,]\d+)?$"
     r"|(?<=\d[ T_])\d\d[.-]\d\d[.-]\d\d(?![\d/])"
 )
-_LATE_YEAR = re.compile(r"(.*:\d\d\S*(?: [A-Z]+)*) (\d{4})", _FLAGS)
+_LATE_YEAR = re.compile(r"(.*:\d\d\S*(?: \S+)*) (\d{4})")
 _CLOCK = re.compile(
     r"(\d\d?)([:.-]?)(\d\d)(?:\2(\d\d)(?:(?:[.,:_]|(?<=\d{6}))(\d+))?)?\s*(?:([ap])\.?m\.?)?"
     r"\s*(z|utc|gmt)?\s*(?:([+-])(\d\d?)(?::?([0-5]\d))?(?: ?\(?[a-z ]+\)?)?)?",
@@ -23,8 +26,8 @@ _CLOCK = re.compile(
 _WEEKDAY = re.compile(r"\b(mon|tue|wed|thu|fri|sat|sun)[a-z]*\b|(?<=\d)(st|nd|rd|th)\b|\b(at|of)\b")
 _MONTHS = "january february march april may june july august september october november december"
 # Only those that mean one offset: CST, IST and BST each mean several.
-_ZONE_NAMES = {"WET": "+0", "WEST": "+1", "CET": "+1", "CEST": "+2", "EET": "+2", "EEST": "+3"}
-_ZONE_NAMES |= {"JST": "+9", "KST": "+9", "EDT": "-4", "MDT": "-6", "PDT": "-7"}
+ZONE_HOURS = {"WET": 0, "WEST": 1, "CET": 1, "CEST": 2, "EET": 2, "EEST": 3}
+ZONE_HOURS |= {"JST": 9, "KST": 9, "EDT": -4, "MDT": -6, "PDT": -7}
 _EPOCH_DAY = date(1970, 1, 1).toordinal()
 
 
@@ -59,14 +62,14 @@ def day_ns(text: str, order: Order) -> int | None:
         found = date(int(year) + 2000 * (len(year) == 2), number, int(day))
     except (ValueError, OverflowError):
         return None
-    return (found.toordinal() - _EPOCH_DAY) * 86_400 * 10**9 if 1971 <= found.year <= 2100 else None
+    return (found.toordinal() - _EPOCH_DAY) * DAY_NS if 1971 <= found.year <= 2100 else None
 
 
 def clock_ns(text: str) -> tuple[int, bool] | None:
     """Nanoseconds since midnight, and whether it has a zone, in which case they are UTC's."""
     time, _, name = text.rpartition(" ")
-    if name in _ZONE_NAMES and not re.search(r"[+-]", time):
-        text = time + _ZONE_NAMES[name]
+    if name in ZONE_HOURS and not re.search(r"[+-]", time):
+        text = f"{time}{ZONE_HOURS[name]:+}"
     if not (match := _CLOCK.fullmatch(text.replace("\u202f", " ").replace("\xa0", " "))):
         return None
     hours, _, minutes, seconds, fraction, half, utc, sign, zone_h, zone_min = match.groups("")

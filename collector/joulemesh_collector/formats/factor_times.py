@@ -2,13 +2,13 @@
 
 import re
 from copy import copy
-from datetime import UTC, datetime, tzinfo
 from itertools import pairwise
 from pathlib import Path
 
 import numpy as np
 
 from joulemesh_collector.formats import stamps, text
+from joulemesh_collector.formats.dates import DAY_NS, HOUR_NS
 from joulemesh_collector.formats.power.table import times
 from joulemesh_collector.formats.power.table.grid import Grid
 from joulemesh_collector.formats.power.table.headings import vocabulary, words
@@ -24,9 +24,7 @@ _END = vocabulary("end ending to until till bis ende")
 _SLACK = 1.12
 """Days and months differ by this much in length."""
 _EVEN_ROWS, _RARE_ROWS = 24, 3
-_HOUR_NS = 3600 * 10**9
 _NUDGE_NS = 2 * 10**9
-_DAY_NS = 24 * _HOUR_NS
 
 
 def without_ranges(content: str) -> str:
@@ -61,11 +59,11 @@ def intervals(grid: Grid, amounts: list[int]) -> tuple[Stamps, Stamps]:
         return end_ns - _lengths(grid, -end_ns), end_ns
     start_ns = _placed(grid, start := _clock(grid, starts))
     if clocks:
-        end.ns[_placed_ends(grid, start, start_ns, end) <= start_ns] += _DAY_NS
+        end.ns[_placed_ends(grid, start, start_ns, end) <= start_ns] += DAY_NS
     # Rows may name their last second, minute or day.
-    for last_ns in (10**9, 60 * 10**9, _DAY_NS):
+    for last_ns in (10**9, 60 * 10**9, DAY_NS):
         if not np.isin(end.ns, start.ns).any() and np.isin(end.ns + last_ns, start.ns).any():
-            end.ns[:] += last_ns * (last_ns < _DAY_NS or not (end.ns % _DAY_NS).any())
+            end.ns[:] += last_ns * (last_ns < DAY_NS or not (end.ns % DAY_NS).any())
     end_ns = _placed_ends(grid, start, start_ns, end)
     if (backward := end_ns <= start_ns).any():
         seen = grid.shown(int(backward.argmax()), min(ends))
@@ -109,17 +107,12 @@ def _placed(grid: Grid, clock: times.Times) -> Stamps:
 def _placed_ends(grid: Grid, start: times.Times, start_ns: Stamps, end: times.Times) -> Stamps:
     """Where the clocks change, a short row's end is often written as if they had not."""
     lengths = end.ns - start.ns
-    short = end.wall & start.wall & (lengths > 0) & (lengths <= _HOUR_NS)
+    short = end.wall & start.wall & (lengths > 0) & (lengths <= HOUR_NS)
     end_ns: Stamps = np.where(short, start_ns + lengths, end.ns)
     for row in np.flatnonzero(end.wall & ~short):
-        end_ns[row] = _first_after(start_ns[row], end.ns[row], grid.options.zone)
+        first, second = end.ns[row] + stamps.shifts(end.ns[row], grid.options.zone)
+        end_ns[row] = first if first > start_ns[row] else second
     return end_ns
-
-
-def _first_after(since_ns: int, wall_ns: int, zone: tzinfo | None) -> int:
-    shown = datetime.fromtimestamp(wall_ns / 1e9, UTC)
-    both = [round(shown.replace(tzinfo=zone, fold=n).timestamp() * 1e6) * 1000 for n in (0, 1)]
-    return both[0] if both[0] > since_ns else both[1]
 
 
 def _calendar_ends(start: times.Times) -> times.Times | None:
@@ -141,11 +134,11 @@ def _lengths(grid: Grid, at_ns: Stamps) -> Stamps:
     shortest = gaps <= _SLACK * gaps.min()
     step = int(np.median(gaps[shortest]))
     # Rows at 10:00 and 12:00 more likely lack an hour than have a step of two.
-    if _SLACK * _HOUR_NS < step < 23 * _HOUR_NS and shortest.sum() < _RARE_ROWS:
-        step, shortest = _HOUR_NS, np.zeros_like(shortest)
+    if _SLACK * HOUR_NS < step < 23 * HOUR_NS and shortest.sum() < _RARE_ROWS:
+        step, shortest = HOUR_NS, np.zeros_like(shortest)
     # Markets have gone from hours to quarters, so a long even stretch has a step of its own.
     stretch = np.cumsum(np.r_[0, gaps[1:] != gaps[:-1]])
-    even = (np.bincount(stretch)[stretch] >= _EVEN_ROWS) & (gaps <= _HOUR_NS)
+    even = (np.bincount(stretch)[stretch] >= _EVEN_ROWS) & (gaps <= HOUR_NS)
     whole = even | shortest
     usual = np.r_[step, np.where(even, gaps, step)]
     lengths: Stamps = np.r_[np.where(whole, gaps, np.minimum(usual[:-1], gaps)), usual[-1]][which]

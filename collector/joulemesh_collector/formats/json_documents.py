@@ -1,6 +1,7 @@
 """Reads JSON as benchmarks write it: several documents in a file, among lines of other text."""
 
 import json
+import math
 import re
 from pathlib import Path
 from typing import Any
@@ -72,11 +73,15 @@ def length_ns(seconds: float | None, path: Path) -> int:
 
 
 def number(value: object) -> float | None:
-    """A number from 0 to `limits.LARGEST`, also from a string; None for anything else."""
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        return None
-    try:
-        result = float(value)
-    except (ValueError, OverflowError):
-        return None
-    return result if limits.in_range(result) else None
+    """A number from 0 to `limits.LARGEST`; None for anything else."""
+    return found if limits.in_range(found := as_float(value)) else None
+
+
+def as_float(value: object) -> float:
+    """A value as a number, also where a shell script quoted it; NaN if it is none."""
+    if isinstance(value, (int, float, str)) and not isinstance(value, bool):
+        try:
+            return float(value)
+        except (ValueError, OverflowError):
+            pass
+    return math.nan

@@ -1,8 +1,9 @@
 """Finds the logs of one format in a file or under a folder, by what they begin with."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator, Sequence
 from pathlib import Path
+from typing import TypeVar
 
 from joulemesh_collector.formats import text
 from joulemesh_proto.errors import InputError
@@ -13,15 +14,17 @@ _DATA = frozenset(
     | {".jpg", ".jpeg", ".png", ".pdf", ".zip", ".xlsx", ".csv", ".pfw", ".py", ".md"}
 )
 
+Part = TypeVar("Part")
 
-def files(path: Path, deep: bool = True) -> Iterator[Path]:
+
+def files(path: Path, deep: bool = True, skipped: Collection[str] = _DATA) -> Iterator[Path]:
     """The file itself, or the plain files under the folder in order, without hidden ones."""
     if not path.is_dir():
         yield path
     for folder, folders, names in os.walk(path):
         folders[:] = sorted(name for name in folders if deep and not name.startswith("."))
         for file in (Path(folder, name) for name in sorted(names) if not name.startswith(".")):
-            if file.suffix.lower() not in _DATA and file.is_file():
+            if file.suffix.lower() not in skipped and file.is_file():
                 yield file
 
 
@@ -43,6 +46,11 @@ def run_name(file: Path, root: Path) -> str:
     return "/".join([*folders, text.stem(file)])
 
 
-def numbered(name: str, count: int) -> list[str]:
-    """Names for the runs of one log."""
-    return [name] if count == 1 else [f"{name}/{index + 1}" for index in range(count)]
+def runs(
+    path: Path, test: Callable[[str], object], split: Callable[[Path], Sequence[Part]]
+) -> Iterator[tuple[str, Part, Path]]:
+    """Each part of each log that matches, with a name for its run and with its file."""
+    for file in matching(path, test):
+        name, parts = run_name(file, path), split(file)
+        for number, part in enumerate(parts, 1):
+            yield f"{name}/{number}" if len(parts) > 1 else name, part, file

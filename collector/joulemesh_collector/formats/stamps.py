@@ -9,14 +9,13 @@ from pathlib import Path
 import numpy as np
 
 from joulemesh_collector.formats import dates
-from joulemesh_collector.formats.dates import Order
+from joulemesh_collector.formats.dates import DAY_NS, Order
 from joulemesh_collector.model.trace import Stamps
 from joulemesh_proto.errors import InputError
 
 _UNIX = re.compile(r"(1\d{9})(?:[.,](\d+)|((?:\d{3}){0,3}))", re.ASCII)
 # Zones change their offset only on a quarter of an hour.
-_QUARTER_NS = 900 * 10**9
-_DAY_NS = 86_400 * 10**9
+QUARTER_NS = 900 * 10**9
 _JITTER_NS = 10**9
 _PIECE_ROWS = 1 << 16
 
@@ -24,16 +23,29 @@ _PIECE_ROWS = 1 << 16
 def parse(cell: str, day_first: Order = None) -> tuple[int, bool] | None:
     """Nanoseconds since 1970 and whether they are Unix time; if not, they are a wall clock's.
 
-    Takes a date with a time of day, or a Unix time in s, ms, us or ns. None for anything else,
+    Takes a date with a time of day, or a Unix time. None for anything else,
     and for a date such as 01/02/2026 unless `day_first` is given; see `date_order`.
     """
-    if unix := _UNIX.fullmatch(cell):
-        return int(unix[1] + (unix[2] or unix[3] or "").ljust(9, "0")[:9]), True
+    if unix := unix_ns(cell):
+        return unix, True
     date, of_day = dates.split(cell)
     day_ns, clock = dates.day_ns(date, day_first), dates.clock_ns(of_day)
     if day_ns is None or clock is None:
         return None
     return day_ns + clock[0], clock[1]
+
+
+def unix_ns(cell: str) -> int | None:
+    """From a Unix time in s, ms, us or ns."""
+    unix = _UNIX.fullmatch(cell)
+    return int(unix[1] + (unix[2] or unix[3] or "").ljust(9, "0")[:9]) if unix else None
+
+
+def zone_offset_ns(apart_ns: int) -> int | None:
+    """Between two zones' clocks that were read within minutes, and were that far apart."""
+    offset_ns = round(apart_ns / QUARTER_NS) * QUARTER_NS
+    near = abs(apart_ns - offset_ns) <= QUARTER_NS / 3
+    return offset_ns if near and abs(offset_ns) <= 14 * dates.HOUR_NS else None
 
 
 def stated(value: object, what: str, zone: tzinfo | None, path: Path) -> tuple[int, bool]:
@@ -74,26 +86,26 @@ def date_order(cells: Iterable[str], told: Order, path: Path, or_year: bool = Fa
 def _may_be_logged(days_ns: list[int]) -> bool:
     """A log is neither from the future nor a day of each year."""
     steps = np.diff(sorted(days_ns))
-    return max(days_ns) < time.time_ns() + 2 * _DAY_NS and min(steps, default=0) < 300 * _DAY_NS
+    return max(days_ns) < time.time_ns() + 2 * DAY_NS and min(steps, default=0) < 300 * DAY_NS
 
 
 def placed(wall_ns: Stamps, zone: tzinfo | None, path: Path) -> Stamps:
     """Unix times for a wall clock's stamps, given in the file's order. No zone means local."""
-    unix_ns, twice = wall_ns.copy(), np.zeros(len(wall_ns), bool)
+    placed_ns, twice = wall_ns.copy(), np.zeros(len(wall_ns), bool)
     for start in range(0, len(wall_ns), _PIECE_ROWS):
         piece = slice(start, start + _PIECE_ROWS)
-        quarters, which = np.unique(wall_ns[piece] // _QUARTER_NS, return_inverse=True)
-        first, second = np.array([_shifts(q * _QUARTER_NS, zone) for q in quarters])[which].T
+        quarters, which = np.unique(wall_ns[piece] // QUARTER_NS, return_inverse=True)
+        first, second = np.array([shifts(q * QUARTER_NS, zone) for q in quarters])[which].T
         if (skipped := second < first).any():
             raise InputError(
                 f"{path} has the time {_wall(wall_ns[piece][skipped][0])}, which daylight saving"
                 f" skips in {zone or 'the local zone'}; name the file's own zone with --timezone"
             )
-        unix_ns[piece] += first
+        placed_ns[piece] += first
         twice[piece] = second > first
     way = -1 if (wall_ns[1:] < wall_ns[:-1]).sum() > (wall_ns[1:] > wall_ns[:-1]).sum() else 1
     ordered, repeated = wall_ns[::way], np.flatnonzero(twice[::way])
-    years = np.flatnonzero(np.abs(np.diff(ordered[repeated])) > _DAY_NS) + 1
+    years = np.flatnonzero(np.abs(np.diff(ordered[repeated])) > DAY_NS) + 1
     for hour in filter(len, np.split(repeated, years)):
         if (turn := _turn(ordered, hour)) is None:
             raise InputError(
@@ -101,11 +113,11 @@ def placed(wall_ns: Stamps, zone: tzinfo | None, path: Path) -> Stamps:
                 f" {zone or 'the local zone'}, and the order of its rows does not tell which is"
                 " meant; give its UTC offset, such as --timezone +01:00"
             )
-        unix_ns[::way][hour[turn:]] = ordered[hour[turn:]] + _shifts(ordered[hour[0]], zone)[1]
-    return unix_ns
+        placed_ns[::way][hour[turn:]] = ordered[hour[turn:]] + shifts(ordered[hour[0]], zone)[1]
+    return placed_ns
 
 
-def _shifts(wall_ns: int, zone: tzinfo | None) -> list[int]:
+def shifts(wall_ns: int, zone: tzinfo | None) -> list[int]:
     """What to add to a wall time, on its first and on its second occurrence."""
     moments = (_wall(wall_ns).replace(tzinfo=zone, fold=fold) for fold in (0, 1))
     return [(round(each.timestamp()) - wall_ns // 10**9) * 10**9 for each in moments]
@@ -119,8 +131,8 @@ def _turn(wall_ns: Stamps, hour: Stamps) -> int | None:
     back = np.flatnonzero(np.diff(wall_ns[start:end]) < -_JITTER_NS)
     if len(back):
         return int(back[0]) + 1 if len(back) == 1 else None
-    runs_in = start > 0 and 0 <= wall_ns[start] - wall_ns[start - 1] < _QUARTER_NS
-    runs_out = end < len(wall_ns) and 0 <= wall_ns[end] - wall_ns[end - 1] < _QUARTER_NS
+    runs_in = start > 0 and 0 <= wall_ns[start] - wall_ns[start - 1] < QUARTER_NS
+    runs_out = end < len(wall_ns) and 0 <= wall_ns[end] - wall_ns[end - 1] < QUARTER_NS
     if runs_in == runs_out:
         return None
     return len(hour) if runs_in else 0

@@ -25,7 +25,6 @@ _MARK = re.compile(
 )
 _MANIFEST = "phase_manifest.json"
 _LOAD = ("type", "concurrency", "rate", "users")
-_QUARTER_NS = 900 * 10**9
 
 
 def recognizes(path: Path) -> bool:
@@ -100,7 +99,7 @@ def _listed(result: Document, path: Path) -> list[Window]:
     for windows in filter(None, [profiling, *([window] for _, window in phases)]):
         edges = zip(wall, (windows[0][0], windows[-1][1]), strict=True)
         # A zone's offset is whole quarters of an hour.
-        if all((local - unix + 10**6) % _QUARTER_NS < 2 * 10**6 for local, unix in edges):
+        if all((local - unix + 10**6) % stamps.QUARTER_NS < 2 * 10**6 for local, unix in edges):
             return list(windows)
     return []
 

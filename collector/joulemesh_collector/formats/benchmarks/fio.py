@@ -10,6 +10,7 @@ from joulemesh_collector.formats import json_documents, log_search
 from joulemesh_collector.formats.benchmarks import fio_jobs
 from joulemesh_collector.formats.benchmarks.fio_jobs import Job
 from joulemesh_collector.formats.benchmarks.untimed import UntimedError
+from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.json_documents import Document, number
 from joulemesh_collector.model.finding import Finding, Severity
 from joulemesh_collector.model.run import (
@@ -44,11 +45,7 @@ def recognizes(path: Path) -> bool:
 
 
 def read(path: Path, zone: tzinfo | None) -> list[Recording]:
-    runs = []
-    for file in log_search.matching(path, _MARK.search):
-        reports = _final(file)
-        names = log_search.numbered(log_search.run_name(file, path), len(reports))
-        runs += [_run(name, report, file) for name, report in zip(names, reports, strict=True)]
+    runs = [_run(*each) for each in log_search.runs(path, _MARK.search, _final)]
     recordings = [Recording(run, []) for run in sorted(runs, key=lambda run: run.span)]
     if not all(run.facts.benchmark and run.facts.benchmark.anchored for run in runs):
         raise UntimedError(path, recordings)
@@ -200,9 +197,7 @@ def _transfers(phase: str, timed: Timed) -> Iterator[Transfer]:
 
 def _groups(timed: Timed) -> dict[str, Timed]:
     """Each group under the name of its first job, if they ran one after another."""
-    groups: dict[int, list[tuple[Job, Window]]] = defaultdict(list)
-    for job, span in timed:
-        groups[job.group].append((job, span))
+    groups = grouped(timed, lambda each: each[0].group)
     names = [PERFORMANCE, IDLE, *(own[0][0].name for own in groups.values())]
     named: dict[str, Timed] = {
         name if names.count(name) == 1 else f"{name} (group {group})": own

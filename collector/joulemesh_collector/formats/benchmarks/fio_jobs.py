@@ -1,10 +1,10 @@
 """The jobs of one fio JSON report: what each moved, and for how long."""
 
 import re
-from collections import defaultdict
 from dataclasses import dataclass
 from pathlib import Path
 
+from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.json_documents import Document, number
 from joulemesh_proto.errors import InputError
 
@@ -26,15 +26,17 @@ class Job:
     lead_ms: float
     """Its start delay and ramp."""
     runtime_ms: float
-    moved: float
-    """Bytes read and written. Trims move none."""
     sides: dict[str, tuple[float, float]]
-    """Bytes and I/Os, under "read" and "write", or under "mixed" alone."""
+    """Bytes and I/Os, under "read" and "write", or under "mixed" alone. Trims move none."""
     trimmed: float
     error: int
     waits: bool
     """Whether its group waits for the one before, as far as its options tell."""
     copies: int
+
+    @property
+    def moved(self) -> float:
+        return sum(size for size, _ in self.sides.values())
 
 
 def jobs(report: Document, path: Path) -> list[Job]:
@@ -71,7 +73,8 @@ def _job(entry: Document, options: Document, path: Path) -> Job:
     if options.get("rw", options.get("readwrite")) in _ONE_WAY and len(runtimes) > 1:
         # A writing job reads to verify, after it has written.
         runtime_ms = min(sum(runtimes), number(entry.get("job_runtime")) or sum(runtimes))
-    grouped = options.get("group_reporting", "0") != "0"
+    as_one = options.get("group_reporting", "0") != "0"
+    trimmed, _ = sides.pop("trim", (0.0, 0.0))
     return Job(
         name=name,
         group=int(number(entry.get("groupid")) or 0),
@@ -79,16 +82,11 @@ def _job(entry: Document, options: Document, path: Path) -> Job:
         start_ms=number(entry.get("job_start")) or None,
         lead_ms=sum(_milliseconds(options.get(key)) for key in ("startdelay", "ramp_time")),
         runtime_ms=runtime_ms,
-        moved=sum(size for key, (size, _) in sides.items() if key != "trim"),
-        sides={
-            key: (size, number(entry[key].get("total_ios")) or 0.0)
-            for key, (size, _) in sides.items()
-            if key != "trim"
-        },
-        trimmed=sides.get("trim", (0.0, 0.0))[0],
+        trimmed=trimmed,
+        sides={key: (sides[key][0], number(entry[key].get("total_ios")) or 0.0) for key in sides},
         error=int(number(entry.get("error")) or 0),
         waits="new_group" not in options or bool({"stonewall", "wait_for_previous"} & {*options}),
-        copies=1 if grouped else int(number(options.get("numjobs")) or 1),
+        copies=1 if as_one else int(number(options.get("numjobs")) or 1),
     )
 
 
@@ -109,11 +107,8 @@ def _milliseconds(value: object) -> float:
 
 def _latest(found: list[Job]) -> list[Job]:
     """A client lists every interim report of --status-interval too, and each is cumulative."""
-    alike: dict[tuple[str, int, str], list[Job]] = defaultdict(list)
-    for job in found:
-        alike[job.host, job.group, job.name].append(job)
     kept = []
-    for same in alike.values():
+    for same in grouped(found, lambda job: (job.host, job.group, job.name)).values():
         copies = same[-1].copies
         growing = all(a.moved <= b.moved for a, b in zip(same, same[copies:], strict=False))
         interim = growing and same[0].runtime_ms < 0.9 * same[-1].runtime_ms

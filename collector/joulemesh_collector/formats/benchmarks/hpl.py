@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from datetime import tzinfo
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -25,14 +26,12 @@ _ROW = re.compile(
     rf"\b(W[RC]\w*)\s+(\d{{1,12}})\s+(\d{{1,12}})\s+(\d{{1,12}})\s+(\d{{1,12}})"
     rf"\s+({_NUMBER})\s+({_NUMBER})(?=\s|$)"
 )
-_STAMP = re.compile(r"HPL(\w{0,20}?)_\w{1,40}\(\) (start|end) time\s+(.*)")
-_CTIME = re.compile(r"\w{3}\s+(\w{3})\s+(\d\d?)\s+(\d\d:\d\d:\d\d)\s+(\d{4})")
+_STAMP = re.compile(r"HPL(\w{0,20}?)_\w{1,40}\(\) (start|end) time\s+(.*?\d{4}|.*)")
 _CHECK = re.compile(r"^(?>.*?\|\|).*\.\.\.\s*(PASSED|FAILED)")
 _MXP_SIZE = re.compile(
     r"\bN = (\d{1,12}), NB = (\d{1,9}), NPROW = (\d{1,9}), NPCOL = (\d{1,9})(.*)"
 )
 _MXP_RATE = re.compile(rf"(?<!LU )GFLOPS =\s*({_NUMBER})\s*(?:,|$)")
-_MONTHS = ("Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec")
 _YEAR_S = 365 * 86_400
 
 
@@ -59,15 +58,8 @@ def recognizes(path: Path) -> bool:
 
 
 def read(path: Path, zone: tzinfo | None) -> list[Recording]:
-    runs = []
-    for file in log_search.matching(path, _MARK.search):
-        tests = _tests(file)
-        names = log_search.numbered(log_search.run_name(file, path), len(tests))
-        walls = np.array([edge for test in tests for edge in test.edges.values()], np.int64)
-        placed = iter(stamps.placed(walls, zone, file).tolist() if len(walls) else ())
-        for name, test in zip(names, tests, strict=True):
-            test.edges = {key: next(placed) for key in test.edges}
-            runs.append(_run(name, test, file))
+    tests = log_search.runs(path, _MARK.search, partial(_tests, zone))
+    runs = [_run(*each) for each in tests]
     if not runs:
         raise InputError(f"{path} has HPL's output, but no finished test; let HPL run to its end")
     recordings = [Recording(run, []) for run in sorted(runs, key=lambda run: run.span[0])]
@@ -76,7 +68,7 @@ def read(path: Path, zone: tzinfo | None) -> list[Recording]:
     return recordings
 
 
-def _tests(path: Path) -> list[_Test]:
+def _tests(zone: tzinfo | None, path: Path) -> list[_Test]:
     tests: list[_Test] = []
     size: re.Match[str] | None = None
     # NVIDIA's HPL-MxP prints its check before the result, and the others after it.
@@ -108,14 +100,16 @@ def _tests(path: Path) -> list[_Test]:
             tests[-1].checks, size = block, None
         elif block is not None:
             size = _MXP_SIZE.search(line) or size
+    walls = np.array([edge for test in tests for edge in test.edges.values()], np.int64)
+    placed = iter(stamps.placed(walls, zone, path).tolist())
+    for test in tests:
+        test.edges = {key: next(placed) for key in test.edges}
     return tests
 
 
 def _wall(ctime: str, where: str) -> int:
-    if (match := _CTIME.match(ctime)) and match[1] in _MONTHS:
-        month = _MONTHS.index(match[1]) + 1
-        if parsed := stamps.parse(f"{match[4]}-{month}-{match[2]} {match[3]}"):
-            return parsed[0]
+    if (parsed := stamps.parse(" ".join(ctime.split()))) and not parsed[1]:
+        return parsed[0]
     raise InputError(
         f"{where}: {ctime!r} is no time like 'Sat Feb 15 23:36:43 2025'; copy it again"
     )

@@ -19,7 +19,6 @@ _MARK = re.compile(
     r'(?=.*"total_input_tokens"\s*:)|(?=.*"server_info"\s*:)(?=.*"(dataset_name|request_rate)"\s*:)',
     re.DOTALL,
 )
-_DATE = re.compile(r"(\d{4})(\d\d)(\d\d)-(\d\d)(\d\d)(\d\d)")
 _SETTINGS = (
     "backend",
     "model_id",
@@ -37,12 +36,12 @@ def recognizes(path: Path) -> bool:
 
 
 def read(path: Path, zone: tzinfo | None) -> list[Recording]:
-    tests = []
-    for file in log_search.matching(path, _MARK.match):
-        results = [each for each in json_documents.read(file) if "total_input_tokens" in each]
-        names = log_search.numbered(log_search.run_name(file, path), len(results))
-        tests += [_test(name, each, file, zone) for name, each in zip(names, results, strict=True)]
+    tests = [_test(*each, zone) for each in log_search.runs(path, _MARK.match, _results)]
     return serving.recordings(tests, path, "a serving benchmark")
+
+
+def _results(path: Path) -> list[Document]:
+    return [each for each in json_documents.read(path) if "total_input_tokens" in each]
 
 
 def _test(name: str, result: Document, path: Path, zone: tzinfo | None) -> serving.LoadTest:
@@ -52,7 +51,9 @@ def _test(name: str, result: Document, path: Path, zone: tzinfo | None) -> servi
     start, end = (_unix(result, f"benchmark_{edge}_time_unix", path) for edge in ("start", "end"))
     stated, zoneless = bool(start or end), False
     if not stated and "date" in result:
-        end, zoneless = _date(str(result["date"]), path, zone)
+        end, zoneless = stamps.stated(str(result["date"]), "its date", zone, path)
+        # The middle of the second that it names.
+        end += 0 if end % 10**9 else 5 * 10**8
         message = (
             "The result has no start time, so the window is its duration counted back from `date`."
             " That is stamped to the second after the metrics are computed, so the window may be"
@@ -102,11 +103,3 @@ def _unix(result: Document, key: str, path: Path) -> int | None:
     if not (parsed := stamps.parse(str(result[key]))) or not parsed[1]:
         raise InputError(f"{path} has {result[key]!r} as {key}; it must be a Unix time")
     return parsed[0]
-
-
-def _date(date: str, path: Path, zone: tzinfo | None) -> tuple[int, bool]:
-    """The middle of the second that it names, and whether it has no zone."""
-    if match := _DATE.fullmatch(date):
-        date = match.expand(r"\1-\2-\3 \4:\5:\6")
-    stamp, zoneless = stamps.stated(date, "its date", zone, path)
-    return stamp + (0 if stamp % 10**9 else 5 * 10**8), zoneless

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import math
 import re
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,6 +9,7 @@ from typing import Annotated, Any, Final
 
 import msgspec
 
+from joulemesh_collector.formats.json_documents import as_float
 from joulemesh_proto.errors import InputError
 
 TOKEN: Final = ":::MLLOG"
@@ -75,18 +75,8 @@ def mentions(head: str, *keys: str) -> bool:
     return re.search(rf'{TOKEN}.*"key"\s*:\s*"(?:{"|".join(keys)})"', head) is not None
 
 
-def number(value: object) -> float:
-    """A value as a number, also where a shell script quoted it; NaN if it is none."""
-    if isinstance(value, (int, float, str)) and not isinstance(value, bool):
-        try:
-            return float(value)
-        except (ValueError, OverflowError):
-            pass
-    return math.nan
-
-
 def positive(value: object) -> float | None:
-    found = number(value)
+    found = as_float(value)
     return found if 0 < found < 1e18 else None
 
 

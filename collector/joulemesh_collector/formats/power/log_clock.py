@@ -3,21 +3,23 @@
 import re
 from array import array
 from dataclasses import dataclass
+from datetime import tzinfo
 from pathlib import Path
 
 import numpy as np
 
 from joulemesh_collector.formats import dates, stamps
+from joulemesh_collector.formats.dates import DAY_NS, HOUR_NS
 from joulemesh_collector.formats.power.dcmi import bmc_times
 from joulemesh_collector.formats.power_file import FileOptions
 from joulemesh_collector.model.trace import Stamps
 from joulemesh_proto.errors import InputError
 
-_DAY_NS = 86_400 * 10**9
-_HOUR_NS = 3600 * 10**9
-_UNIX = re.compile(r"(1\d{9})(?:[.,](\d+)|((?:\d{3}){0,3}))", re.ASCII)
 _PLAIN = re.compile(r"(\d{4}-?\d\d-?\d\d)[ T](\d\d:\d\d:[\d.]+)", re.ASCII)
 _OF_UNIX, _ELAPSED, _TIME_OF_DAY = "unix", "elapsed", ""
+
+_Day = tuple[str, bool, str, int]
+"""A date, whether its times have an offset, and else its zone's name with the hour."""
 
 
 @dataclass(frozen=True)
@@ -46,7 +48,7 @@ class LogClock:
     def __init__(self, path: Path) -> None:
         self._path = path
         self._ns, self._day_numbers = array("q"), array("i")
-        self._days: dict[tuple[str, bool, str, int], int] = {}
+        self._days: dict[_Day, int] = {}
         self._last: str | None = None
 
     def __len__(self) -> int:
@@ -56,8 +58,7 @@ class LogClock:
         """The stamp's position in `placed`, or None if it is no time. A repeat shares its place."""
         if text == self._last:
             return len(self._ns) - 1
-        if unix := _UNIX.fullmatch(text):
-            ns = int(unix[1] + (unix[2] or unix[3] or "").ljust(9, "0")[:9])
+        if ns := stamps.unix_ns(text):
             return self._append(ns, (_OF_UNIX, True, "", 0), text)
         if plain := _PLAIN.fullmatch(text):
             date, time, zone_name = plain[1], plain[2], ""
@@ -69,13 +70,13 @@ class LogClock:
         if date and dates.day_ns(date, True) is None and dates.day_ns(date, False) is None:
             return None
         # A zone's name is looked up for each hour.
-        hour = clock[0] // _HOUR_NS if zone_name else 0
+        hour = clock[0] // HOUR_NS if zone_name else 0
         return self._append(clock[0], (date, clock[1], zone_name, hour), text)
 
     def add_elapsed(self, ns: int) -> int:
         return self._append(ns, (_ELAPSED, True, "", 0), None)
 
-    def _append(self, ns: int, day: tuple[str, bool, str, int], text: str | None) -> int:
+    def _append(self, ns: int, day: _Day, text: str | None) -> int:
         self._last = text
         self._ns.append(ns)
         self._day_numbers.append(self._days.setdefault(day, len(self._days)))
@@ -90,36 +91,29 @@ class LogClock:
                     f"{self._path} has times both with and without a date; write them one way"
                 )
             if _TIME_OF_DAY in written:
-                ns[1:] += np.cumsum(np.diff(ns) < -_DAY_NS // 2) * _DAY_NS
+                ns[1:] += np.cumsum(np.diff(ns) < -DAY_NS // 2) * DAY_NS
             origin_ns = options.table.origin_ns
             return Times(ns + (origin_ns or 0), undated=origin_ns is None)
         cells = (f"{date} 00:00" for date, *_ in self._days if date != _OF_UNIX)
         day_first = stamps.date_order(cells, options.day_first, self._path)
-        starts = [self._start(*day, day_first, options) for day in self._days]
+        starts = [self._start(day, day_first, options.zone) for day in self._days]
         ns += np.array([start for start, _ in starts], np.int64)[numbers]
         zoneless = np.array([not zoned for _, zoned in starts], bool)[numbers]
         if zoneless.any():
             ns[zoneless] = stamps.placed(ns[zoneless], options.zone, self._path)
         return Times(ns, zoneless=bool(zoneless.any()))
 
-    def _start(
-        self,
-        date: str,
-        zoned: bool,
-        name: str,
-        hour: int,
-        day_first: dates.Order,
-        options: FileOptions,
-    ) -> tuple[int, bool]:
+    def _start(self, day: _Day, day_first: dates.Order, zone: tzinfo | None) -> tuple[int, bool]:
         """What to add to the times of that day, and whether they are then Unix times."""
+        date, zoned, name, hour = day
         if date == _OF_UNIX:
             return 0, True
         if (day_ns := dates.day_ns(date, day_first)) is None:
             raise InputError(f"{self._path} has the date {date!r}, which is none; mend it")
         if zoned or not name:
             return day_ns, zoned
-        offset_s = bmc_times.offset_s(name, day_ns + hour * _HOUR_NS, options.zone)
-        if offset_s is None and options.zone is None:
+        offset_s = bmc_times.offset_s(name, day_ns + hour * HOUR_NS, zone)
+        if offset_s is None and zone is None:
             raise InputError(
                 f"{self._path} has times of {date}, and the name {name} does not tell their zone;"
                 " give that with --timezone, such as America/Chicago or +08:00"

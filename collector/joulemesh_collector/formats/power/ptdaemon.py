@@ -10,7 +10,7 @@ from pathlib import Path
 import numpy as np
 
 from joulemesh_collector.formats import dates, stamps, text
-from joulemesh_collector.formats.mlperf import mllog
+from joulemesh_collector.formats.json_documents import as_float
 from joulemesh_collector.formats.power.contents import Contents, channel
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.trace import Floats, Stamps
@@ -22,7 +22,7 @@ _FIRST = re.compile(r'^[ "]*Time[ "]*([,;\t|])[ "]*\d[^\n]{10,40}?\1[ "]*Watts[ 
 # A reading whose first word is garbled still counts. The daemon's own messages begin with a time.
 _READING = re.compile(r'[ "]*Time[ "]*[,;\t|]|[^,;\t|:]*[,;\t|].{10,40}?[,;\t|][ "]*Watts', re.I)
 _SESSION_DAY = re.compile(r"\d{4}-\d\d-\d\d(?=_)")
-_NEAR_NS = 3 * 86_400 * 10**9
+_NEAR_NS = 3 * dates.DAY_NS
 _MOST_WATTS = 1e10
 
 
@@ -119,7 +119,7 @@ def _rows(content: str, path: Path) -> Iterator[tuple[int, list[str]]]:
 
 def _watts(cell: str, path: Path, number: int) -> float:
     # PTDaemon groups no thousands, so a lone comma is a spreadsheet's decimal one.
-    watts = mllog.number(cell.replace(",", "."))
+    watts = as_float(cell.replace(",", "."))
     if np.isnan(watts) and any(char.isdecimal() for char in cell):
         raise InputError(f"{path}, line {number}: {cell!r} is no plain number; write it as 1234.5")
     return watts

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from joulemesh_collector.formats import text
 from joulemesh_collector.formats.mlperf.inference import loadgen
-from joulemesh_collector.formats.mlperf.training.training_layout import described_nodes, natural
+from joulemesh_collector.formats.mlperf.training import training_layout
 from joulemesh_proto.errors import InputError
 
 RANGING = "ranging"
@@ -25,18 +25,16 @@ def detail_logs(path: Path) -> Iterator[Path]:
         yield from [each for each in (path, summary) if _holds_log(each, text.HEAD_BYTES)][:1]
         return
     for folder, children, names in os.walk(path):
-        children[:] = sorted((n for n in children if not _NO_RESULTS.fullmatch(n)), key=natural)
+        children[:] = sorted(
+            (n for n in children if not _NO_RESULTS.fullmatch(n)), key=training_layout.natural
+        )
         yield from logs_among(Path(folder), names)
 
 
 def logs_among(folder: Path, names: list[str]) -> list[Path]:
     """Beside a log under LoadGen's own name, others are captured output that repeats it."""
-    distinct = {text.plain_name(Path(name)): name for name in sorted(names, reverse=True)}
-    files = [
-        folder / distinct[name]
-        for name in sorted(distinct, key=natural)
-        if name.lower().endswith((".txt", ".log")) and not name.startswith(".")
-    ]
+    every = training_layout.distinct(folder / name for name in names if not name.startswith("."))
+    files = [file for file in every if text.plain_name(file).lower().endswith((".txt", ".log"))]
     named = [file for file in files if "detail" in file.name.lower()]
     for candidates in (named, files):
         if logs := [file for file in candidates if _holds_log(file, _HEAD_BYTES)]:
@@ -73,7 +71,9 @@ def benchmark(log: Path) -> str | None:
 
 
 def hosts(log: Path) -> int | None:
-    described = described_nodes(_scenario_folder(log).parent) if scenario(log) else None
+    described = (
+        training_layout.described_nodes(_scenario_folder(log).parent) if scenario(log) else None
+    )
     return described[0] if described else None
 
 

@@ -101,7 +101,7 @@ def _recording(
     test: _Test, name: str, tests: list[_Test], zone: tzinfo | None, skipped: list[Finding]
 ) -> Recording:
     log, power = test.log, test.power
-    session = Session.read(layout.folder_of(test.path).parent / "power")
+    session = Session(layout.folder_of(test.path).parent / "power")
     shifts = _shifts(test, session)
     edges = _placed(np.array(log.window, np.int64), shifts.get("client"), zone, test.path)
     window = int(edges[0]), int(edges[1])

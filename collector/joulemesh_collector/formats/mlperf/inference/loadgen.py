@@ -1,7 +1,6 @@
 """LoadGen's detail log: the window of its performance test, and the work done in it."""
 
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Final
 
@@ -18,42 +17,47 @@ SCENARIOS: Final = {
 
 _PLAIN_TEXT = re.compile(r'"pid": \d+, "tid": \d+, "ts": \d+ns : ')
 _NEEDED = re.compile(r'"(power_|result_|generated_|effective_(scenario|test_mode))')
-_QUARTER_S = 900
-
-_Events = dict[str, mllog.Event]
 
 
 class NoPerformanceError(InputError):
     """The log is of a test that measures no performance, such as an accuracy run."""
 
 
-@dataclass(frozen=True)
-class DetailLog:
-    events: _Events
-    """The last of each key, so that of the performance test where an accuracy test came first."""
-    window: Window
-    """As the clock read: Unix time if `utc`, else the local time of the node."""
-    utc: bool
-    findings: tuple[Finding, ...]
+class Events(dict[str, mllog.Event]):
+    """Those of one test, by key."""
 
-    @property
-    def duration_s(self) -> float:
-        return (self.window[1] - self.window[0]) / 1e9
+    def text(self, key: str) -> str:
+        return str(self[key].value) if key in self else ""
+
+    def number(self, key: str) -> float | None:
+        return mllog.positive(self[key].value) if key in self else None
 
     @property
     def scenario(self) -> str:
-        return _text(self.events, "effective_scenario")
+        return self.text("effective_scenario")
 
     @property
     def valid(self) -> bool:
-        return _text(self.events, "result_validity") == "VALID"
+        return self.text("result_validity") == "VALID"
 
     @property
     def version(self) -> tuple[int, int]:
-        return _version(self.events)
+        """The logs of v1.0 say ".5a1". One that says nothing is taken for a recent one."""
+        match = re.match(r"\s*v?(\d{0,3})\.(\d{1,3})", self.text("loadgen_version"))
+        return (int(match[1] or 0), int(match[2])) if match else (999, 0)
 
-    def number(self, key: str) -> float | None:
-        return _positive(self.events, key)
+
+class DetailLog(Events):
+    """The events of a log's last performance test."""
+
+    def __init__(self, events: Events, tests: int, path: Path) -> None:
+        super().__init__(events)
+        stated = _stated_window(self, path)
+        self.window = stated or _estimated_window(self, path)
+        """As the clock read: Unix time if `utc`, else the local time of the node."""
+        self.utc = stated is not None and _in_utc(self, stated)
+        self.findings = _remarks(self, tests, path)
+        self.duration_s = (self.window[1] - self.window[0]) / 1e9
 
     def queries(self) -> float | None:
         if count := self.number("result_query_count"):
@@ -78,7 +82,7 @@ class DetailLog:
         rate = self.number("result_tokens_per_second") or self.number(
             "result_completed_tokens_per_second"
         )
-        return rate * (_span_s(self.events) or self.duration_s) if rate else None
+        return rate * (_span_s(self) or self.duration_s) if rate else None
 
 
 def recognizes(head: str) -> bool:
@@ -98,11 +102,11 @@ def parse(content: str, path: Path) -> DetailLog:
         if _NEEDED.search(line.text) or line.number == last_line:
             raise line.error(path)
     tests = _tests(log.events)
-    timed = [test for test in tests if _text(test, "effective_test_mode") != "AccuracyOnly"]
+    timed = [test for test in tests if test.text("effective_test_mode") != "AccuracyOnly"]
     if not timed:
         raise NoPerformanceError(f"{path} is of an accuracy run; name the performance run's log")
     events = timed[-1]
-    if _text(events, "effective_test_mode") == "FindPeakPerformance":
+    if events.text("effective_test_mode") == "FindPeakPerformance":
         raise NoPerformanceError(
             f"{path} is of a search for peak performance, with many trials; run LoadGen in"
             " PerformanceOnly mode at the rate that it found"
@@ -112,28 +116,20 @@ def parse(content: str, path: Path) -> DetailLog:
             f"{path} ends at line {last_line} with no result: the test did not finish, or the log"
             " is cut short; use the whole log of a finished test"
         )
-    findings = _remarks(events, len(timed), path)
-    if window := _stated_window(events, path):
-        return DetailLog(events, window, _in_utc(events, window), tuple(findings))
-    message = (
-        f"{path.name} has no power_begin and power_end. The window comes from test_datetime, which"
-        " is in whole seconds of local time, so it may be a second off."
-    )
-    findings.append(Finding("window_estimated", "warning", message))
-    return DetailLog(events, _estimated_window(events, path), False, tuple(findings))
+    return DetailLog(events, len(timed), path)
 
 
-def _tests(events: list[mllog.Event]) -> list[_Events]:
+def _tests(events: list[mllog.Event]) -> list[Events]:
     """A captured standard output may hold several tests, each from its version line on."""
-    tests: list[_Events] = [{}]
+    tests: list[Events] = [Events()]
     for event in events:
         if event.key == "loadgen_version" and tests[-1]:
-            tests.append({})
+            tests.append(Events())
         tests[-1][event.key] = event
     return tests
 
 
-def _remarks(events: _Events, tests: int, path: Path) -> list[Finding]:
+def _remarks(events: Events, tests: int, path: Path) -> list[Finding]:
     findings = []
     if tests > 1:
         message = (
@@ -141,13 +137,19 @@ def _remarks(events: _Events, tests: int, path: Path) -> list[Finding]:
             " of its own."
         )
         findings.append(Finding("mlperf_several_runs", "warning", message))
-    if _text(events, "result_validity") != "VALID":
-        reason = _text(events, "result_invalid_reason").strip() or "See mlperf_log_summary.txt."
+    if not events.valid:
+        reason = events.text("result_invalid_reason").strip() or "See mlperf_log_summary.txt."
         findings.append(Finding("mlperf_invalid", "warning", f"LoadGen calls it INVALID. {reason}"))
+    if "power_begin" not in events or "power_end" not in events:
+        message = (
+            f"{path.name} has no power_begin and power_end. The window comes from test_datetime, which"
+            " is in whole seconds of local time, so it may be a second off."
+        )
+        findings.append(Finding("window_estimated", "warning", message))
     return findings
 
 
-def _stated_window(events: _Events, path: Path) -> Window | None:
+def _stated_window(events: Events, path: Path) -> Window | None:
     if "power_begin" not in events or "power_end" not in events:
         return None
     start, end = (_clock_ns(events, key, path) for key in ("power_begin", "power_end"))
@@ -159,7 +161,7 @@ def _stated_window(events: _Events, path: Path) -> Window | None:
     return start, end
 
 
-def _estimated_window(events: _Events, path: Path) -> Window:
+def _estimated_window(events: Events, path: Path) -> Window:
     """Queries are issued as soon as they have been generated."""
     generated = events.get("generated_query_count")
     if generated is None or "test_datetime" not in events:
@@ -169,53 +171,35 @@ def _estimated_window(events: _Events, path: Path) -> Window:
     span_ns = round((_span_s(events) or 0) * 1e9) or done.time_ns - generated.time_ns
     if span_ns <= 0:
         raise InputError(f"{path} has its result before its queries; copy the log again")
-    start = _local_ns(events, generated, path)
+    # test_datetime is local time in spite of its Z, and is cut down to the second.
+    start = _clock_ns(events, "test_datetime", path) + 500_000_000
+    start += generated.time_ns - events["test_datetime"].time_ns
     return start, start + span_ns
 
 
-def _span_s(events: _Events) -> float | None:
+def _span_s(events: Events) -> float | None:
     """From the first query to the last response, where the results give it more finely."""
-    if _text(events, "effective_scenario") == "Offline":
-        latency_ns = _positive(events, "result_max_latency_ns")
+    if events.scenario == "Offline":
+        latency_ns = events.number("result_max_latency_ns")
         return latency_ns / 1e9 if latency_ns else None
-    count = _positive(events, "result_query_count")
-    rate = _positive(events, "result_completed_samples_per_sec")
+    count = events.number("result_query_count")
+    rate = events.number("result_completed_samples_per_sec")
     return (count - 1) / rate if count and rate else None
 
 
-def _local_ns(events: _Events, event: mllog.Event, path: Path) -> int:
-    """test_datetime is local time in spite of its Z, and is cut down to the second."""
-    since_ns = event.time_ns - events["test_datetime"].time_ns
-    return _clock_ns(events, "test_datetime", path) + 500_000_000 + since_ns
-
-
-def _in_utc(events: _Events, window: Window) -> bool:
+def _in_utc(events: Events, window: Window) -> bool:
     """The window is in UTC from v1.1 on, and in any log whose local time differs from it."""
-    if _version(events) >= (1, 1):
+    if events.version >= (1, 1):
         return True
-    began = stamps.parse(_text(events, "test_datetime"))
+    began = stamps.parse(events.text("test_datetime"))
     if began is None:
         return False
     local_end_ns = began[0] + events["power_end"].time_ns
-    return abs(local_end_ns - window[1]) / 1e9 > _QUARTER_S
+    return abs(local_end_ns - window[1]) > stamps.QUARTER_NS
 
 
-def _version(events: _Events) -> tuple[int, int]:
-    """The logs of v1.0 say ".5a1". One that says nothing is taken for a recent one."""
-    match = re.match(r"\s*v?(\d{0,3})\.(\d{1,3})", _text(events, "loadgen_version"))
-    return (int(match[1] or 0), int(match[2])) if match else (999, 0)
-
-
-def _clock_ns(events: _Events, key: str, path: Path) -> int:
-    written = _text(events, key)
+def _clock_ns(events: Events, key: str, path: Path) -> int:
+    written = events.text(key)
     if (stamp := stamps.parse(written, day_first=False)) is None:
         raise InputError(f"{path}: {key} is {written!r}, which is no time; copy the log again")
     return stamp[0]
-
-
-def _text(events: _Events, key: str) -> str:
-    return str(events[key].value) if key in events else ""
-
-
-def _positive(events: _Events, key: str) -> float | None:
-    return mllog.positive(events[key].value) if key in events else None

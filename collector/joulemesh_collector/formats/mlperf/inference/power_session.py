@@ -3,13 +3,12 @@
 import contextlib
 import json
 import re
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Annotated, Literal
 
 import msgspec
 
-from joulemesh_collector.formats import text
+from joulemesh_collector.formats import stamps, text
 from joulemesh_proto.errors import InputError
 
 Side = Literal["client", "server"]
@@ -17,8 +16,6 @@ _SIDES: tuple[Side, ...] = ("client", "server")
 
 _NTP = re.compile(r"NTP:offset = (-?\d+\.\d+) s")
 _SELECTED = re.compile(r"Selected power (?:meter|analyzer) '([^'\n]+)'")
-_QUARTER_NS = 900 * 10**9
-_WIDEST_ZONE_NS = 14 * 3600 * 10**9
 
 
 class _Message(msgspec.Struct):
@@ -32,38 +29,29 @@ class _Record(msgspec.Struct):
     ptd_messages: list[_Message] = []
 
 
-@dataclass(frozen=True)
 class Session:
     """A file that is absent or damaged tells nothing, and the figures that need it are None."""
 
-    folder: Path
-    records: dict[Side, _Record]
-
-    @classmethod
-    def read(cls, folder: Path) -> "Session":
-        records = {}
+    def __init__(self, folder: Path) -> None:
+        self.folder, self.records = folder, dict.fromkeys(_SIDES, _Record())
         for side in _SIDES:
             with contextlib.suppress(ValueError, msgspec.ValidationError, RecursionError):
-                records[side] = msgspec.convert(json.loads(_text(folder / f"{side}.json")), _Record)
-        return cls(folder, records)
+                self.records[side] = msgspec.convert(
+                    json.loads(_text(folder / f"{side}.json")), _Record
+                )
 
     def to_unix_ns(self, side: Side, last_ns: int) -> int | None:
         """What to add to that side's local times, given the last of them in the testing run.
 
         The `timezone` that it records leaves out daylight saving, but its phases are Unix times.
         """
-        phases = self.records.get(side, _Record()).phases.get("testing", [])
-        if len(phases) < 3:
-            return None
-        lead_ns = round(phases[2][0] * 1e9) - last_ns
-        shift_ns = round(lead_ns / _QUARTER_NS) * _QUARTER_NS
-        plain = abs(lead_ns - shift_ns) < _QUARTER_NS / 3 and abs(shift_ns) <= _WIDEST_ZONE_NS
-        return shift_ns if plain else None
+        phases = self.records[side].phases.get("testing", [])
+        return stamps.zone_offset_ns(round(phases[2][0] * 1e9) - last_ns) if phases[2:] else None
 
     def analyzer(self) -> str | None:
         names = _SELECTED.findall(_text(self.folder / "ptd_logs.txt")) or [
             message.reply.split(",")[0]
-            for message in self.records.get("server", _Record()).ptd_messages
+            for message in self.records["server"].ptd_messages
             if message.cmd == "Identify"
         ]
         return ", ".join(dict.fromkeys(names)) or None
@@ -74,7 +62,7 @@ class Session:
         return max((abs(float(each[-1])) * 1000 for each in logged if each), default=None)
 
     def phase_skew_ms(self) -> float | None:
-        client, server = (self.records.get(side, _Record()).phases for side in _SIDES)
+        client, server = (self.records[side].phases for side in _SIDES)
         pairs = (
             pair
             for name in client

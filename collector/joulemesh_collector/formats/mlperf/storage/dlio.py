@@ -3,13 +3,14 @@
 import os
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from datetime import tzinfo
 from pathlib import Path
 
 import numpy as np
 
 from joulemesh_collector.formats import json_documents, log_search, stamps, text
-from joulemesh_collector.formats.json_documents import Document, number
+from joulemesh_collector.formats.json_documents import Document, inner, number
 from joulemesh_collector.formats.mlperf.storage.invocation import (
     AGAIN,
     GIB,
@@ -25,6 +26,7 @@ from joulemesh_proto.errors import InputError
 _MIB = 2**20
 _CHECKPOINTS = {"save": "checkpoint_write", "load": "checkpoint_read"}
 _DIRECTIONS: dict[str, Direction] = {"checkpoint_write": "write", "checkpoint_read": "read"}
+_SAMPLES_PER_S = "train_throughput_mean_samples_per_second"
 _SUMMARY = re.compile(r'(?=.*"num_accelerators"\s*:)(?=.*"metric"\s*:\s*\{)', re.DOTALL)
 _STATS = re.compile(r'[^{]*\{\s*"\d+"\s*:\s*\{.*"(?:block|save_ckpt|load_ckpt)\d+"\s*:', re.DOTALL)
 
@@ -39,9 +41,23 @@ def runs(path: Path) -> list[Path]:
 def read(file: Path, zone: tzinfo | None) -> Invocation | None:
     """None for a run that only generated the data set."""
     summary = json_documents.last(file)
-    if _trains(summary) or any(_rate(summary, verb) for verb in _CHECKPOINTS):
-        return _invocation(summary, _stats(file), zone)
-    return None
+    trains = _metric(summary, _SAMPLES_PER_S)
+    if not (trains or any(_rate(summary, verb) for verb in _CHECKPOINTS)):
+        return None
+    stats, own_zone = _stats(file), host_zone(file.parent)
+    by_number = sorted(json_documents.last(stats).items(), key=lambda item: number(item[0]) or 0)
+    epochs = [each for _, each in by_number if isinstance(each, dict)]
+    # A training run's checkpoint metric is of a dummy of a few bytes, and is never scored.
+    found = (_training if trains else _checkpointing)(summary, epochs, stats, own_zone or zone)
+    hosts = int(number(summary.get("num_hosts")) or 0) or None
+    accelerators = int(number(summary.get("num_accelerators")) or 0) or None
+    return replace(
+        found,
+        figures=found.figures | {"num_hosts": hosts, "num_accelerators": accelerators},
+        workload=f"{found.workload}, {hosts} hosts, {accelerators} accelerators",
+        hosts=hosts,
+        zoneless=own_zone is None,
+    )
 
 
 def _stats(summary: Path) -> Path:
@@ -54,49 +70,8 @@ def _stats(summary: Path) -> Path:
     return stats
 
 
-def _invocation(summary: Document, stats: Path, zone: tzinfo | None) -> Invocation:
-    own_zone = host_zone(stats.parent)
-    zone = own_zone or zone
-    by_number = sorted(json_documents.last(stats).items(), key=lambda item: number(item[0]) or 0)
-    epochs = [each for _, each in by_number if isinstance(each, dict)]
-    hosts = int(number(summary.get("num_hosts")) or 0) or None
-    accelerators = int(number(summary.get("num_accelerators")) or 0) or None
-    shared: Figures = {"num_hosts": hosts, "num_accelerators": accelerators}
-    if _trains(summary):
-        # A training run's checkpoint metric is of a dummy of a few bytes, and is never scored.
-        phases, figures, findings = _training(summary, epochs, stats, zone)
-        size = _metric(summary, "train_io_mean_MB_per_second") or 0
-        size *= _MIB / (_metric(summary, "train_throughput_mean_samples_per_second") or 1)
-        workload = f"{summary.get('num_files_train')} files of samples of {size:.0f} bytes"
-        kind = "training"
-    else:
-        phases, figures, findings = _checkpointing(summary, epochs, stats, zone)
-        workload = f"checkpoints of {figures['checkpoint_size_gib']:.3f} GiB"
-        kind = " and ".join(phase.name for phase in phases[1:])
-    workload += f", {hosts} hosts, {accelerators} accelerators"
-    return Invocation(
-        phases=tuple(phases),
-        figures=figures | shared,
-        findings=tuple(findings),
-        workload=workload,
-        kind=kind,
-        hosts=hosts,
-        zoneless=own_zone is None,
-        transfers=tuple(
-            Transfer(name, _DIRECTIONS[phase.name], phase.work["bytes"])
-            for phase in phases[1:]
-            for name in (PERFORMANCE, phase.name)
-        ),
-    )
-
-
 def _metric(summary: Document, key: str) -> float | None:
-    metric = summary.get("metric")
-    return number(metric.get(key)) if isinstance(metric, dict) else None
-
-
-def _trains(summary: Document) -> bool:
-    return bool(_metric(summary, "train_throughput_mean_samples_per_second"))
+    return number(inner(summary, "metric").get(key))
 
 
 def _rate(summary: Document, verb: str) -> float | None:
@@ -124,12 +99,12 @@ def _windows(entries: Sequence[Document], path: Path, zone: tzinfo | None) -> tu
 
 def _training(
     summary: Document, epochs: Sequence[Document], path: Path, zone: tzinfo | None
-) -> tuple[list[Phase], Figures, list[Finding]]:
+) -> Invocation:
     rates = summary["metric"].get("train_throughput_samples_per_second")
     if not epochs or not isinstance(rates, list) or len(rates) != len(epochs):
         raise InputError(f"{path} does not have the epochs that the summary reports; {AGAIN}")
     phase = Phase(PERFORMANCE, _windows(epochs, path, zone))
-    samples_per_s = _metric(summary, "train_throughput_mean_samples_per_second") or 0.0
+    samples_per_s = _metric(summary, _SAMPLES_PER_S) or 0.0
     mib_per_s = _metric(summary, "train_io_mean_MB_per_second")
     by_rate = sum(
         (number(rate) or 0) * (end - start) / 1e9
@@ -160,13 +135,19 @@ def _training(
             " workload's minimum, so MLPerf Storage would not take this run. Use fewer accelerators."
         )
         findings.append(Finding("benchmark_failed", "warning", message))
-    figures: Figures = {"samples_per_s": samples_per_s, "mib_per_s": mib_per_s, "au_pct": au_pct}
-    return [Phase(PERFORMANCE, phase.windows, work)], figures, findings
+    size = (mib_per_s or 0) * (_MIB / samples_per_s)
+    return Invocation(
+        phases=(Phase(PERFORMANCE, phase.windows, work),),
+        figures={"samples_per_s": samples_per_s, "mib_per_s": mib_per_s, "au_pct": au_pct},
+        findings=tuple(findings),
+        workload=f"{summary.get('num_files_train')} files of samples of {size:.0f} bytes",
+        kind="training",
+    )
 
 
 def _checkpointing(
     summary: Document, epochs: Sequence[Document], path: Path, zone: tzinfo | None
-) -> tuple[list[Phase], Figures, list[Finding]]:
+) -> Invocation:
     size_gib = _metric(summary, "checkpoint_size_GB")
     if not size_gib:
         raise InputError(f"the summary beside {path} has no checkpoint_size_GB; {AGAIN}")
@@ -201,4 +182,15 @@ def _checkpointing(
     )
     windows = tuple(sorted(window for phase in phases for window in phase.windows))
     whole = Phase(PERFORMANCE, windows, {"bytes": sum(phase.work["bytes"] for phase in phases)})
-    return [whole, *phases], figures, [Finding("log_work", "info", message)]
+    return Invocation(
+        phases=(whole, *phases),
+        figures=figures,
+        findings=(Finding("log_work", "info", message),),
+        workload=f"checkpoints of {size_gib:.3f} GiB",
+        kind=" and ".join(phase.name for phase in phases),
+        transfers=tuple(
+            Transfer(name, _DIRECTIONS[phase.name], phase.work["bytes"])
+            for phase in phases
+            for name in (PERFORMANCE, phase.name)
+        ),
+    )

@@ -1,8 +1,7 @@
 """One run of any of MLPerf Storage's workloads, as its reader hands it on."""
 
-import re
 from dataclasses import dataclass
-from datetime import UTC, timedelta, timezone, tzinfo
+from datetime import timedelta, timezone, tzinfo
 from pathlib import Path
 
 from joulemesh_collector.formats import json_documents, stamps
@@ -15,9 +14,6 @@ Figures = dict[str, float | int | str | None]
 
 GIB = 2**30
 AGAIN = "copy the run's whole folder again"
-
-_RUN_DATETIME = re.compile(r"(\d{4})(\d\d)(\d\d)_(\d\d)(\d\d)(\d\d)")
-_QUARTER_S, _MOST_LATE_S, _FARTHEST_S = 900, 300, 14 * 3600
 
 
 class NoTimesError(InputError):
@@ -45,12 +41,9 @@ def host_zone(folder: Path) -> tzinfo | None:
             metadata = json_documents.last(file)
         except InputError:
             return None
-        match = _RUN_DATETIME.fullmatch(str(metadata.get("run_datetime")))
-        local = stamps.parse(match.expand(r"\1-\2-\3 \4:\5:\6")) if match else None
+        local = stamps.parse(str(metadata.get("run_datetime")))
         unix = stamps.parse(str(inner(metadata, "system_info").get("collection_timestamp")))
-        if local and unix and unix[1]:
-            apart_s = (local[0] - unix[0]) / 1e9
-            offset_s = _QUARTER_S * round(apart_s / _QUARTER_S)
-            if abs(apart_s - offset_s) <= _MOST_LATE_S and abs(offset_s) <= _FARTHEST_S:
-                return timezone(timedelta(seconds=offset_s)) if offset_s else UTC
+        if local and not local[1] and unix and unix[1]:
+            offset_ns = stamps.zone_offset_ns(local[0] - unix[0])
+            return None if offset_ns is None else timezone(timedelta(seconds=offset_ns // 10**9))
     return None

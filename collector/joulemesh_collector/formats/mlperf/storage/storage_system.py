@@ -4,6 +4,7 @@ import re
 from pathlib import Path
 
 from joulemesh_collector.formats import json_documents, text
+from joulemesh_collector.formats.json_documents import objects
 from joulemesh_proto.errors import InputError
 
 # v3.0's tool quotes the keys.
@@ -42,10 +43,7 @@ def _by_location(file: Path) -> bool | None:
 def _by_nodes(file: Path) -> bool | None:
     """Remote if a kind of node has drives and runs no benchmark; local for one such host alone."""
     system = (json_documents.read(file) or [{}])[0]
-    nodes, hosts = (
-        [each for each in stated if isinstance(each, dict)] if isinstance(stated, list) else []
-        for stated in (system.get("nodes"), system.get("benchmark_hosts"))
-    )
+    nodes, hosts = objects(system.get("nodes")), objects(system.get("benchmark_hosts"))
     clients = {str(host.get("node_type_name")).lower() for host in hosts}
     holders = {str(node.get("node_type_name")).lower() for node in nodes if node.get("drives")}
     if not clients or not holders:

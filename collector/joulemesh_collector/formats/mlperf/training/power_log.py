@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 
 from joulemesh_collector.formats import text
+from joulemesh_collector.formats.json_documents import as_float
 from joulemesh_collector.formats.mlperf import mllog
 from joulemesh_collector.formats.power.contents import Contents, channel
 from joulemesh_collector.model.finding import Finding
@@ -150,7 +151,7 @@ def _columns(readings: list[mllog.Event]) -> tuple[Stamps, Floats]:
     try:
         numbers = msgspec.convert(values, list[float])
     except msgspec.ValidationError:
-        numbers = [mllog.number(value) for value in values]
+        numbers = [as_float(value) for value in values]
     watts = np.array(numbers, np.float64)
     watts[~(np.abs(watts) <= _MOST_WATTS)] = math.nan
     return micros.astype(np.int64) * 1000, watts
@@ -159,21 +160,21 @@ def _columns(readings: list[mllog.Event]) -> tuple[Stamps, Floats]:
 def _efficiency(marks: _Marks, path: Path) -> float | None:
     stated = [event.value for _, event in marks.get(_EFFICIENCY, [])]
     for value in stated:
-        if not 0 < mllog.number(value) <= 1:
+        if not 0 < as_float(value) <= 1:
             raise InputError(f"{path}: {_EFFICIENCY} is {value!r}; write a fraction, such as 0.96")
-        if mllog.number(value) != mllog.number(stated[0]):
+        if as_float(value) != as_float(stated[0]):
             raise InputError(f"{path}: {_EFFICIENCY} is both {stated[0]} and {value}; keep one")
-    return mllog.number(stated[0]) if stated else None
+    return as_float(stated[0]) if stated else None
 
 
 def _efficiency_before(key: str, marks: _Marks) -> float:
     """MLPerf stops reading a log at `key`, and so misses a conversion stated after it."""
     first = next((each for each in marks if each in (key, _EFFICIENCY)), key)
-    return 1.0 if first == key else mllog.number(marks[_EFFICIENCY][0][1].value)
+    return 1.0 if first == key else as_float(marks[_EFFICIENCY][0][1].value)
 
 
 def _estimate(event: mllog.Event, path: Path) -> float:
-    watts = mllog.number(event.value)
+    watts = as_float(event.value)
     if not 0 <= watts <= _MOST_WATTS:
         raise InputError(f"{path}: {_ESTIMATE} is {event.value!r}; write a number of watts")
     return watts

@@ -4,6 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+from joulemesh_collector.formats.grouping import grouped
+from joulemesh_collector.formats.json_documents import as_float
 from joulemesh_collector.formats.mlperf import mllog
 from joulemesh_collector.formats.mlperf.mllog import Event
 from joulemesh_collector.formats.mlperf.training import training_phases
@@ -38,13 +40,9 @@ def recognizes(head: str) -> bool:
 
 def parse_result(content: str, path: Path) -> ResultLog:
     log = mllog.parse(content)
-    events: _Events = {}
-    for event in log.events:
-        events.setdefault(event.key, []).append(event)
+    events = grouped(log.events, lambda event: event.key)
     start, stop = _window(log, content, path)
-    benchmark = next(
-        (str(e.value) for e in events.get("submission_benchmark", []) if e.value), None
-    )
+    benchmark = next((str(e.value) for e in events["submission_benchmark"] if e.value), None)
     status = stop.details().get("status")
     converged = status is None or str(status).lower() == "success"
 
@@ -131,8 +129,8 @@ def _work(benchmark: str | None, events: _Events, stop: Event) -> dict[str, floa
 
 def _samples(events: _Events, stop: Event) -> float | None:
     # Stable Diffusion trains on, and dates run_stop back to the checkpoint that met the target.
-    ends = events.get("block_stop", [])
-    whole = len(ends) >= sum(e.time_ms < stop.time_ms for e in events.get("block_start", []))
+    ends = events["block_stop"]
+    whole = len(ends) >= sum(e.time_ms < stop.time_ms for e in events["block_start"])
     nearest = sorted(ends, key=lambda e: abs(e.time_ms - stop.time_ms))[:1] if whole else []
     batch = _value(events, "global_batch_size")
     for details in (event.details() for event in (stop, *nearest)):
@@ -163,10 +161,10 @@ def _epochs(events: _Events, stop: Event) -> int | None:
 
 
 def _epoch_nums(events: _Events, stop: Event, *keys: str) -> set[float]:
-    timed = (e for key in keys for e in events.get(key, []) if e.time_ms <= stop.time_ms)
-    numbers = (mllog.number(event.details().get("epoch_num")) for event in timed)
+    timed = (e for key in keys for e in events[key] if e.time_ms <= stop.time_ms)
+    numbers = (as_float(event.details().get("epoch_num")) for event in timed)
     return {number for number in numbers if 0 <= number < 1e18}
 
 
 def _value(events: _Events, key: str) -> float | None:
-    return mllog.positive(events[key][0].value) if key in events else None
+    return mllog.positive(events[key][0].value) if events[key] else None

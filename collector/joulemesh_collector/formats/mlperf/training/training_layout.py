@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NoReturn
 
 from joulemesh_collector.formats import text
-from joulemesh_collector.formats.mlperf import mllog
+from joulemesh_collector.formats.json_documents import as_float
 from joulemesh_collector.formats.mlperf.training import power_log, result_log
 from joulemesh_proto.channels import Role
 from joulemesh_proto.errors import InputError
@@ -21,7 +21,7 @@ _PATTERNS: dict[Role, str] = {"node": "node_*.txt", "switch": "sw_*.txt"}
 
 
 @dataclass(frozen=True)
-class PowerFile:
+class LogFile:
     path: Path
     role: Role
     conventional: bool
@@ -30,7 +30,7 @@ class PowerFile:
 
 @dataclass(frozen=True)
 class PowerFolder:
-    files: dict[str, PowerFile] = field(default_factory=dict)
+    files: dict[str, LogFile] = field(default_factory=dict)
     """By device, nodes first."""
     skipped: list[Path] = field(default_factory=list)
     """Power logs under other names, beside conventional ones: they may be copies or totals."""
@@ -107,7 +107,7 @@ def power_folder(log: Path) -> PowerFolder:
                     f"{found.files[device].path} and {path.name} are both logs of {device}; "
                     "move one away"
                 )
-            found.files[device] = PowerFile(path, role, bool(named))
+            found.files[device] = LogFile(path, role, bool(named))
     return found
 
 
@@ -115,7 +115,7 @@ def scaling_factor(folder: Path) -> float:
     path = folder / "scaling.json"
     if not os.path.lexists(path):
         return 1.0
-    factor = mllog.number(_json_object(path).get("scaling_factor"))
+    factor = as_float(_json_object(path).get("scaling_factor"))
     if not 0 < factor < 1e6:
         raise InputError(f'{path} has no positive scaling_factor; write {{"scaling_factor": 1.0}}')
     return factor
@@ -130,7 +130,7 @@ def described_nodes(folder: Path) -> tuple[int, str] | None:
     path = system.parent.parent / "systems" / f"{system.name}.json"
     if not os.path.isfile(path):
         return None
-    count = mllog.number(_json_object(path).get("number_of_nodes"))
+    count = as_float(_json_object(path).get("number_of_nodes"))
     return (int(count), f"systems/{path.name}") if 1 <= count < 1e18 else None
 
 
@@ -145,16 +145,16 @@ def _json_object(path: Path) -> dict[str, object]:
 
 
 def _files(folder: Path) -> list[Path]:
-    """In natural order. A file that is there both plain and compressed appears once."""
     try:
         paths = [path for path in folder.iterdir() if not path.name.startswith(".")]
     except OSError as error:
         _unlistable(error)
     # A broken link stays in, so that a log which it stands for is reported as missing.
-    return _distinct(path for path in paths if os.path.isfile(path) or not os.path.exists(path))
+    return distinct(path for path in paths if os.path.isfile(path) or not os.path.exists(path))
 
 
-def _distinct(paths: Iterable[Path]) -> list[Path]:
+def distinct(paths: Iterable[Path]) -> list[Path]:
+    """In natural order. A file that is there both plain and compressed appears once."""
     by_name = {text.plain_name(path): path for path in sorted(paths, reverse=True)}
     return [by_name[name] for name in sorted(sorted(by_name), key=natural)]
 

@@ -6,24 +6,17 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from pathlib import Path
 
 from joulemesh_collector.formats import stamps
+from joulemesh_collector.formats.dates import DAY_NS, ZONE_HOURS
 from joulemesh_proto.errors import InputError
 
 # The names that the tz database gives to one offset only, in hours. CST and IST have three each.
-_ZONES = {
-    "WET": 0,
-    "WEST": 1,
+_ZONES = ZONE_HOURS | {
     "BST": 1,
-    "CET": 1,
-    "CEST": 2,
-    "EET": 2,
-    "EEST": 3,
     "MSK": 3,
     "SAST": 2,
     "PKT": 5,
     "WIB": 7,
     "HKT": 8,
-    "JST": 9,
-    "KST": 9,
     "NZST": 12,
     "NZDT": 13,
     "AWST": 8,
@@ -33,19 +26,15 @@ _ZONES = {
     "AEDT": 11,
     "HST": -10,
     "EST": -5,
-    "EDT": -4,
     "CDT": -5,
     "MST": -7,
-    "MDT": -6,
     "PST": -8,
-    "PDT": -7,
     "AKST": -9,
     "AKDT": -8,
     "AST": -4,
     "ADT": -3,
 }
 _ZONE_NAME = re.compile(r"(.*:\d\d(?:[.,]\d+)?(?:\s[AP]M)?) (?!UTC|GMT)([A-Z]{2,4}[TKB])( \d{4})?")
-_LATE_YEAR = re.compile(r"(.*?) (\d\d?:\d\d\S*(?: \S+)*) (\d{4})")
 _YEARLESS = re.compile(r"([A-Z][a-z]{2} \d\d?) (\d\d:\d\d:\d\d(?:\.\d+)?)")
 # A BMC whose clock was never set counts from its own start. Each tool has a way to show that.
 _UNSET = re.compile(
@@ -54,7 +43,6 @@ _UNSET = re.compile(
     r"|(?P<date>(?:\w{3} )?\w{3} \d\d?|\d\d/\d\d(?=/))"
     r"(?:/(?:19)?70 (?:- )?| (?=.* 1970$))(?P<at>[\d:]{8}).*"
 )
-_DAY_NS = 86_400 * 10**9
 
 
 @functools.lru_cache(maxsize=1024)
@@ -74,7 +62,7 @@ def unset_ns(text: str) -> int | None:
     # The year 2001 has the same days as 1970.
     found = stamps.parse(f"{match['date'] or 'Jan 1'} 2001 {match['at'] or match['time']}", False)
     days = (int(match["year"] or 70) - 70) * 365 + int(match["day"] or 1) - 1
-    return None if found is None else found[0] + (days - 11_323) * _DAY_NS
+    return None if found is None else found[0] + (days - 11_323) * DAY_NS
 
 
 def with_year(text: str, clock: str, path: Path) -> str:
@@ -84,7 +72,7 @@ def with_year(text: str, clock: str, path: Path) -> str:
     for bmc in filter(None, (stamps.parse(plain(clock)[0], order) for order in (False, True))):
         year = datetime.fromtimestamp(bmc[0] // 10**9, UTC).year
         for cell in (f"{yearless[1]} {year + step} {yearless[2]}" for step in (0, -1, 1)):
-            if (found := stamps.parse(cell)) and abs(found[0] - bmc[0]) < 2 * _DAY_NS:
+            if (found := stamps.parse(cell)) and abs(found[0] - bmc[0]) < 2 * DAY_NS:
                 return cell
     raise InputError(
         f"{path} has the time {text!r} with no year, and the BMC's clock does not tell it; add the"
@@ -97,8 +85,6 @@ def plain(text: str) -> tuple[str, str]:
     text, name = " ".join(text.split()), ""
     if named := _ZONE_NAME.fullmatch(text):
         text, name = named[1] + (named[3] or ""), named[2]
-    if late := _LATE_YEAR.fullmatch(text):
-        text = f"{late[1]} {late[3]} {late[2]}"
     # FreeIPMI has the month first in every locale.
     return re.sub(r"^(\d\d)/(\d\d)/(\d{4}) - ", r"\3-\1-\2 ", text), name
 

@@ -9,6 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from joulemesh_collector.formats import dates, stamps
+from joulemesh_collector.formats.dates import DAY_NS, HOUR_NS
 from joulemesh_collector.formats.power.table import headings, numbers
 from joulemesh_collector.formats.power.table.grid import Array, Cells, Codes, Grid
 from joulemesh_collector.formats.power.table.headings import SECONDS_IN, TIME, vocabulary, words
@@ -21,7 +22,7 @@ _AFTER_CLOCK = re.compile(r"[ap]\.?m\.?|utc|gmt|[+-]\d\d:[0-5]\d|[CWE]ES?T", re.
 _ZONE = re.compile(r"(?<![a-z])(?:utc|gmt)(?![a-z])\s*([+-]\d\d?(?::?\d\d)?)?", re.IGNORECASE)
 _SUMMARY = headings.TOTAL | vocabulary("average avg mean min max minimum maximum count")
 _REMARK, _LOST, _OTHER_HEADER = 1, 2, 3
-_DAY_S, _HOUR_NS = 86_400, 3600 * 10**9
+_DAY_S = 86_400
 # Spreadsheets count days from the end of 1899. These are 1970, 2000 and 2100.
 _SERIAL_1970, _SERIAL_2000, _SERIAL_2100 = 25_569, 36_526, 73_051
 
@@ -70,11 +71,11 @@ def read(grid: Grid) -> Times:
     if timeless.any():
         grid.kept, ns, wall = ~timeless, ns[~timeless], wall[~timeless]
     if undated == "times of day":
-        ns[1:] -= np.cumsum((np.diff(ns) + 12 * _HOUR_NS) // (24 * _HOUR_NS)) * 24 * _HOUR_NS
-        ns += 24 * _HOUR_NS * (ns.min() < 0)
+        ns[1:] -= np.cumsum((np.diff(ns) + 12 * HOUR_NS) // DAY_NS) * DAY_NS
+        ns += DAY_NS * (ns.min() < 0)
     back = np.flatnonzero(ns[1:] < ns[:-1]) + 1
-    hours = ns[back - 1] // _HOUR_NS
-    past_noon = back[(hours % 24 == 12) & (ns[back] // _HOUR_NS == hours - 11) & (ns[back] < ns[0])]
+    hours = ns[back - 1] // HOUR_NS
+    past_noon = back[(hours % 24 == 12) & (ns[back] // HOUR_NS == hours - 11) & (ns[back] < ns[0])]
     if len(past_noon) and undated != "elapsed time":
         seen = grid.shown(past_noon[0], columns[0])
         raise grid.error(f"{seen} follows 12 o'clock with no AM or PM; add those, or count to 23")
