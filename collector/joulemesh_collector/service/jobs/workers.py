@@ -17,6 +17,7 @@ from joulemesh_proto.errors import JoulemeshError
 
 T = TypeVar("T")
 _NICENESS = 10
+_REUSED_BYTES = 16 << 20
 
 
 class Workers:
@@ -75,6 +76,9 @@ def _start_quiet_tracker() -> None:
 def _follow(lifeline: Connection) -> None:
     """Leave Ctrl-C to the collector, and end when it lets go of the pipe."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    # Once glibc has seen such a block freed, it keeps the memory of smaller ones for reuse. Else
+    # a third of compaction's time goes to the kernel, which hands out every array's pages anew.
+    bytes(_REUSED_BYTES)
 
     def wait() -> None:
         lifeline.poll(None)
