@@ -190,8 +190,9 @@ class Curve:
     def _totals(self) -> Floats:
         """Up to each knot."""
         totals = np.zeros((*self.starts.shape[:-1], len(self.knots)))
-        means = self.starts if self.ends is self.starts else (self.starts + self.ends) / 2
-        np.add.accumulate(means * self.seconds, axis=-1, out=totals[..., 1:])
+        areas = np.add(self.starts, self.ends, dtype=np.float64)
+        areas *= self.seconds / 2
+        np.add.accumulate(areas, axis=-1, out=totals[..., 1:])
         return totals
 
 

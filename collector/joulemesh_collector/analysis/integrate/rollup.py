@@ -125,7 +125,8 @@ def _integrated(
     steps[ends[:-1]] = 0
     readings, longest_s = ends + 1 - begins, np.maximum.reduceat(steps, begins)
     sound = series.plain(channels, at, values, asked_s, begins)
-    sound &= ((longest_s <= curve.gap_from_s(at, asked_s)) & (readings < 1 << 16))[:, None]
+    gapless = np.add.reduceat(read.dense, begins) == readings - 1
+    sound &= (gapless & (readings < 1 << 16))[:, None]
     # The totals run on from node to node, so one's false reading would round away the next one's.
     sizes = np.maximum.reduceat(np.abs(read.starts), begins, axis=1)
     sound &= ((np.abs(first) <= _MOST_DWARFED_S * sizes) | (sizes == 0)).T
@@ -136,7 +137,8 @@ def _integrated(
     told |= {"since_s": since[:, None], "until_s": until[:, None]}
     told |= {"readings": sound * readings[:, None], "longest_s": longest_s[:, None]}
     if like.channel.meters_energy and not sensor.counts:
-        added = sampling_error.unseen_variance(read, sensor) * (read.dense[1:] & read.dense[:-1])
+        added = sampling_error.unseen_variance(read, sensor)
+        added[:, ~(read.dense[1:] & read.dense[:-1])] = 0
         told["variance"] = np.add.reduceat(added, begins, axis=1).T.clip(max=1e38)
     return (totals - first[:, nodes] + held * (knots - inside)).T, told
 

@@ -153,18 +153,21 @@ def unseen_variance(read: Curve, sensor: Sensor) -> Floats:
     for part in slices(len(read.seconds), overlap=1):
         seconds, starts, ends = read.seconds[part], read.starts[..., part], read.ends[..., part]
         later, inner = seconds[:-1] / (seconds[:-1] + seconds[1:]), starts[..., 1:]
-        distance = inner - (1 - later) * starts[..., :-1] - later * ends[..., 1:]
-        variance = distance**2 / (1 + later**2 + (1 - later) ** 2)
+        # In place, since every stored reading comes through here.
+        own = np.multiply(starts[..., :-1], later - 1, out=added[..., part.start : part.stop - 1])
+        own += inner
+        own -= later * ends[..., 1:]
+        own *= own
+        share = 1 / (1 + later**2 + (1 - later) ** 2)
         steps = seconds * read.dense[part]
         weights = (steps[:-1] + steps[1:]) / 2
         # Windows that abut leave slivers out or overlap, by the jitter of stamps and refreshes.
         slivers = np.abs(steps[:-1] - steps[1:]) / 2 + sensor.jitter_s
         unseen = np.minimum(weights, np.maximum(weights - sensor.window_s, slivers))
-        per_second = variance * unseen
-        if sensor.window_s:
-            noise = np.minimum(variance.mean(axis=-1, keepdims=True), (_NOISE * inner) ** 2)
-            per_second += noise * (weights - unseen)
-        added[..., part.start : part.stop - 1] = per_second * weights
+        usual = np.einsum("...t,t", own, share)[..., None] / len(share) if sensor.window_s else None
+        own *= share * unseen * weights
+        if usual is not None:
+            own += np.minimum(usual, (_NOISE * inner) ** 2) * ((weights - unseen) * weights)
     return added
 
 

@@ -34,21 +34,20 @@ def encode(table: Table) -> bytes:
     steady = np.abs(once - steps[:, 1:-1:_SAMPLE]).sum(axis=1) < np.abs(once).sum(axis=1)
     for row in np.flatnonzero(steady):
         steps[row, 1:] -= steps[row, :-1].copy()
-    zigzag = ((steps << 1) ^ (steps >> 63)).astype("<i8", copy=False).ravel()
-    used = max(2, (int(zigzag.view("<u8").max()).bit_length() + 7) // 8)
-    cells = zigzag.view(np.uint8)
-    planes = [cells[number::8].copy().data for number in range(used)]
+    zigzag = ((steps << 1) ^ (steps >> 63)).astype("<i8", copy=False).view("<u8")
+    planes = np.zeros((8, *table.shape), np.uint8)
+    for number in range((int(zigzag.max()).bit_length() + 7) // 8):
+        planes[number] = zigzag.view(np.uint8)[:, number::8]
     head = factors.astype("<i8").tobytes() + (steady + 1).astype(np.uint8).tobytes()
     head += np.packbits(missing).tobytes()
-    high = b"".join(planes[2:]).ljust(6 * table.size, b"\0")
     # Told the size, zstd sets up far smaller tables.
     compressor = zstandard.ZstdCompressor(_LEVEL, write_checksum=True, write_content_size=False)
-    packer = compressor.compressobj(len(head) + 8 * table.size)
+    packer = compressor.compressobj(len(head) + planes.size)
     pieces: list[bytes] = []
-    for piece in (head, *planes[:2]):
-        # Each block gets its own entropy code, and the planes differ widely.
+    for piece in (head, *(part.data for each in planes[:2] for part in (each[0], each[1:]))):
+        # Each block gets its own entropy code. Planes differ widely, and stamps from channels.
         pieces += packer.compress(piece), packer.flush(zstandard.COMPRESSOBJ_FLUSH_BLOCK)
-    return b"".join([*pieces, packer.compress(high), packer.flush()])
+    return b"".join([*pieces, packer.compress(planes[2:].data), packer.flush()])
 
 
 def _filled(table: Table, missing: NDArray[np.bool_]) -> Table:
