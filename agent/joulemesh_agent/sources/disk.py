@@ -1,35 +1,25 @@
 """Bytes read from and written to each drive, from /proc/diskstats."""
 
 import math
-import os
 import time
 from pathlib import Path
 from typing import Annotated
 
 import msgspec
 
-from joulemesh_agent.sources.base import (
-    AbsentError,
-    Name,
-    Sample,
-    Source,
-    SourceConfig,
-    SourceError,
-)
+from joulemesh_agent.sources.base import AbsentError, Name, Sample, Source, SourceError
 from joulemesh_agent.sources.disk_drives import Drive, find_drives
-from joulemesh_proto.channels import BYTES, Channel
+from joulemesh_agent.sources.sysfs import PROC_ADVICE, RESCAN_S, SysfsConfig, contents
+from joulemesh_agent.sources.traffic import byte_counter
+from joulemesh_proto.channels import Channel
 
 # The kernel counts in these, whatever the drive's own sector size.
 _SECTOR_BYTES = 512
 _NAME, _READ, _WRITTEN = 2, 5, 9
-# A multipath map can claim a disk without any row coming or going.
-_RESCAN_S = 30.0
-_MAX_BYTES = 16 << 20
 
 
-class DiskConfig(SourceConfig, kw_only=True, frozen=True):
+class DiskConfig(SysfsConfig, kw_only=True, frozen=True):
     proc_root: str = "/proc"
-    sys_root: str = "/sys"
     disks: Annotated[tuple[Name, ...], msgspec.Meta(min_length=1)] | None = None
     """The drives to read, such as `nvme0n1` or `/dev/sda`. Default: all."""
 
@@ -43,7 +33,6 @@ class DiskSource(Source[DiskConfig]):
         self._wanted = [
             name.removeprefix("/dev/").removeprefix("mapper/") for name in config.disks or ()
         ]
-        self._descriptor: int | None = None
         self._listed: set[str] = set()
         self._scanned = -math.inf
         self._drives: dict[str, tuple[Drive, Channel, Channel]] = {}
@@ -54,10 +43,10 @@ class DiskSource(Source[DiskConfig]):
         """By drive: sectors so far. These keep rising while paths come and go."""
 
     def read(self, *, edge: bool) -> Sample:
-        self.problem = ""
         rows = self._rows()
         listed = self._listed
-        if rows.keys() != listed or time.monotonic() - self._scanned >= _RESCAN_S:
+        # A multipath map can claim a disk without any row coming or going.
+        if rows.keys() != listed or time.monotonic() - self._scanned >= RESCAN_S:
             self._scan(rows)
         if not self._drives:
             if self._missing:
@@ -75,38 +64,14 @@ class DiskSource(Source[DiskConfig]):
         self.problem = "; ".join(problems)
         return sample
 
-    def close(self) -> None:
-        if self._descriptor is not None:
-            os.close(self._descriptor)
-            self._descriptor = None
-
     def _rows(self) -> dict[str, list[str]]:
-        try:
-            data = self._contents()
-        except OSError as error:
-            self.close()
-            if isinstance(error, FileNotFoundError):
-                raise AbsentError(f"there is no {self._path}") from None
-            raise SourceError(
-                f"cannot read {self._path}: {error.strerror}; "
-                "let this user read it, or set proc_root"
-            ) from None
-        text = data.decode(errors="replace")
+        if (text := contents(self._path, PROC_ADVICE)) is None:
+            raise AbsentError(f"there is no {self._path}")
         lines = (line.split(None, _WRITTEN + 1) for line in text.splitlines())
         rows = {line[_NAME]: line for line in lines if len(line) > _NAME and line[0].isdecimal()}
-        if not rows and data.strip():
-            self.close()
+        if not rows and text.strip():
             raise SourceError(f"{self._path} holds no disk statistics; check proc_root")
         return rows
-
-    def _contents(self) -> bytes:
-        if self._descriptor is None:
-            self._descriptor = os.open(self._path, os.O_RDONLY)
-        data = b""
-        # procfs gives about a page at a time, so a short read is not the end.
-        while len(data) < _MAX_BYTES and (more := os.pread(self._descriptor, 65_536, len(data))):
-            data += more
-        return data
 
     def _scan(self, rows: dict[str, list[str]]) -> None:
         drives = find_drives(rows, Path(self.config.sys_root))
@@ -141,19 +106,8 @@ class DiskSource(Source[DiskConfig]):
         return total[0] * _SECTOR_BYTES, total[1] * _SECTOR_BYTES
 
     def _channel(self, name: str, drive: Drive, direction: str) -> Channel:
-        labels = [("direction", direction)]
-        if drive.rotational in ("0", "1"):
-            labels.append(("rotational", drive.rotational))
-        return Channel(
-            device=self.device,
-            name=f"{name}.{direction}",
-            quantity=BYTES,
-            kind="counter",
-            boundary="drive",
-            part=name,
-            resolution=1,
-            labels=tuple(labels),
-        )
+        labels = (("rotational", drive.rotational),) if drive.rotational in ("0", "1") else ()
+        return byte_counter(self.device, "", "drive", name, direction, labels)
 
 
 def _counts(row: list[str]) -> tuple[int, int] | None:

@@ -1,9 +1,7 @@
 """Bytes that applications read from and wrote to each GPFS file system, from mmpmon."""
 
 import re
-import subprocess
 from collections.abc import Hashable
-from pathlib import Path
 
 from joulemesh_agent.sources.base import (
     AbsentError,
@@ -14,10 +12,11 @@ from joulemesh_agent.sources.base import (
     SourceError,
 )
 from joulemesh_agent.sources.local_log import log_only
+from joulemesh_agent.sources.sysfs import PROC_ADVICE, contents
 from joulemesh_agent.sources.tool import Tool
 from joulemesh_agent.sources.traffic import Stream, Tally, count
 
-_MOUNTED = re.compile(rb"^\S+ \S+ gpfs ", re.M)
+_MOUNTED = re.compile(r"^\S+ \S+ gpfs ", re.M)
 _ARGUMENTS = ("-s", "-p")
 _NONE_MOUNTED = "1"
 _LABELS = (("layer", "application"),)
@@ -43,7 +42,8 @@ class GpfsSource(Source[GpfsConfig]):
 
     def read(self, *, edge: bool) -> Sample:
         self.problem = ""
-        streams = self._streams(self._run()) if self._mounted() else {}
+        mounts = contents(f"{self.config.proc_root}/mounts", PROC_ADVICE)
+        streams = self._streams(self._run()) if _MOUNTED.search(mounts or "") else {}
         if not (sample := self._tally.update(streams)):
             raise AbsentError("no GPFS file system is mounted")
         if unread := [stream.part for stream in streams.values() if None in stream.counts]:
@@ -53,28 +53,16 @@ class GpfsSource(Source[GpfsConfig]):
     def close(self) -> None:
         self._mmpmon.stop()
 
-    def _mounted(self) -> bool:
-        path = Path(self.config.proc_root, "mounts")
-        try:
-            return bool(_MOUNTED.search(path.read_bytes()))
-        except FileNotFoundError:
-            return False
-        except OSError as error:
-            raise SourceError(f"cannot read {path}: {error.strerror}; check proc_root") from None
-
     def _run(self) -> str:
         config = self.config
-        self._mmpmon.check_free("mmpmon")
         command = [*(("sudo", "-n") if config.sudo else ()), config.mmpmon, *_ARGUMENTS]
         try:
-            status, output, errors = self._mmpmon.run(command, "fs_io_s\n")
+            status, output, errors = self._mmpmon.run("mmpmon", command, "fs_io_s\n")
         except FileNotFoundError:
             advice = "install it" if config.sudo else "give its path as `mmpmon`"
             raise SourceError(f"GPFS is mounted, but there is no {command[0]}; {advice}") from None
         except OSError as error:
             raise SourceError(f"cannot run {command[0]}: {error.strerror}; {self._fix()}") from None
-        except subprocess.TimeoutExpired:
-            raise SourceError(f"mmpmon did not answer in {config.timeout_s:g} s") from None
         if status:
             raise SourceError(
                 f"mmpmon failed with status {status} ({log_only('mmpmon said', errors or output)}); "

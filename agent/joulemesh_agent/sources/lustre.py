@@ -4,14 +4,8 @@ import os
 import re
 from collections.abc import Hashable
 
-from joulemesh_agent.sources.base import (
-    AbsentError,
-    Sample,
-    Seconds,
-    Source,
-    SourceConfig,
-    SourceError,
-)
+from joulemesh_agent.sources.base import AbsentError, Sample, Seconds, Source, SourceError
+from joulemesh_agent.sources.sysfs import SysfsConfig, contents
 from joulemesh_agent.sources.traffic import UNREAD, Counts, Stream, Tally, count
 
 # A client's devices end in its mount's id, in hex. A server's end in the name of a target.
@@ -20,14 +14,14 @@ _TARGET = re.compile(r"(.+)-(?:OST|MDT)[0-9a-f]{4}-(?:osc|mdc)-([0-9a-f]{8,})")
 _ROW = re.compile(r"^(read|write)_bytes\b(.*)", re.M)
 # After the row's name: N samples [bytes] min max sum, and perhaps the sum of squares.
 _SUM = 5
+_ADVICE = "run the agent as root, or with CAP_DAC_READ_SEARCH"
 _WIRE, _APPLICATION = (("layer", "wire"),), (("layer", "application"),)
 
 
-class LustreConfig(SourceConfig, kw_only=True, frozen=True):
+class LustreConfig(SysfsConfig, kw_only=True, frozen=True):
     interval_s: Seconds = 5.0
     """A read opens a file for each target, and there may be hundreds."""
     proc_root: str = "/proc"
-    sys_root: str = "/sys"
 
 
 class LustreSource(Source[LustreConfig]):
@@ -47,7 +41,6 @@ class LustreSource(Source[LustreConfig]):
         self._layers: dict[str, object] = {}
 
     def read(self, *, edge: bool) -> Sample:
-        self.problem = ""
         mounts = self._devices("llite", _MOUNT)
         objects = self._devices("osc", _TARGET) if mounts else {}
         metadata = self._devices("mdc", _TARGET) if mounts else {}
@@ -110,15 +103,10 @@ class LustreSource(Source[LustreConfig]):
         for root in self._roots:
             path = f"{root}/{device}/stats"
             try:
-                with open(path, "rb", buffering=0) as file:
-                    return path, file.read().decode(errors="replace")
-            except FileNotFoundError:
-                continue
-            except OSError as error:
-                failure = (
-                    f"cannot read {path}: {error.strerror}; "
-                    "run the agent as root, or with CAP_DAC_READ_SEARCH"
-                )
+                if (text := contents(path, _ADVICE)) is not None:
+                    return path, text
+            except SourceError as error:
+                failure = str(error)
         raise SourceError(failure)
 
 

@@ -1,18 +1,16 @@
 """Bytes received and sent on each InfiniBand port and physical Ethernet interface, from sysfs."""
 
-import math
 import os
 import re
-import time
 from collections.abc import Hashable, Iterator
+from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from joulemesh_agent.sources.base import AbsentError, Sample, Source, SourceError
-from joulemesh_agent.sources.sysfs import SysfsConfig, entries, peek
+from joulemesh_agent.sources.base import AbsentError, Sample, SourceError
+from joulemesh_agent.sources.sysfs import SysfsConfig, SysfsSource, contents, entries, peek
 from joulemesh_agent.sources.traffic import Stream, Tally, count
 
-_RESCAN_S = 30.0
 _ARPHRD_ETHER = "1"
 # A switchdev representor repeats the traffic of the function that it stands for.
 _REPRESENTOR = re.compile(r"(?:c\d+)?pf(\d+)(?:[vs]f\d+)?")
@@ -35,53 +33,37 @@ class _Port(NamedTuple):
     """Its counts include those of every other port on its function."""
 
 
-class NetworkSource(Source[SysfsConfig]):
-    Config = SysfsConfig
-
+class NetworkSource(SysfsSource):
     def __init__(self, config: SysfsConfig, node: str) -> None:
         super().__init__(config, node)
         self._net = f"{config.sys_root}/class/net"
         self._rdma = f"{config.sys_root}/class/infiniband"
         self._tally = Tally(self.device, self.name, "network")
         self._ports: list[_Port] = []
-        self._scanned = -math.inf
 
-    def read(self, *, edge: bool) -> Sample:
-        self.problem = ""
-        if not self._ports or time.monotonic() - self._scanned >= _RESCAN_S:
-            found = [*self._rdma_ports(), *self._interfaces()]
-            wires = {port.function for port in found if port.counts_wire}
-            self._ports = [p for p in found if p.counts_wire or p.function not in wires]
-            self._scanned = time.monotonic()
+    def _scan(self) -> None:
+        found = [*self._rdma_ports(), *self._interfaces()]
+        wires = {port.function for port in found if port.counts_wire}
+        self._ports = [port for port in found if port.counts_wire or port.function not in wires]
         if not self._ports:
             raise AbsentError("there is no InfiniBand port or physical Ethernet interface")
-        problems: list[str] = []
+
+    def _sample(self) -> Sample:
         streams: dict[Hashable, Stream] = {}
         for port in self._ports:
-            received, sent = (self._bytes(port, path, problems) for path in port.files)
+            received, sent = (self._attempt(partial(self._bytes, port, at)) for at in port.files)
             streams[port] = Stream(port.name, (received, sent), (("fabric", port.fabric),), False)
-        sample = self._tally.update(streams)
-        if all(value is None for value in sample.values()):
-            raise SourceError(problems[0])
-        self.problem = "; ".join(problems[:3])
-        return sample
+        return self._tally.update(streams)
 
-    def _bytes(self, port: _Port, path: str, problems: list[str]) -> int | None:
-        try:
-            value = count(_text(path))
-        except OSError as error:
-            advice = "; let this user read it" if isinstance(error, PermissionError) else ""
-            problems.append(f"cannot read {path}: {error.strerror}{advice}")
-            if isinstance(error, FileNotFoundError):
-                self._scanned = -math.inf
-            return None
-        if value is None:
-            problems.append(f"{path} holds no count")
-        elif port.may_saturate and value == _SATURATED:
-            problems.append(f"the 32-bit counter {path} is full; clear it with `perfquery -R`")
-        else:
-            return value * port.unit_bytes
-        return None
+    def _bytes(self, port: _Port, path: str) -> int:
+        if (text := contents(path, "let this user read it")) is None:
+            self.close()  # So that the next read looks for ports again.
+            raise SourceError(f"{path} is gone")
+        if (value := count(text)) is None:
+            raise SourceError(f"{path} holds no count")
+        if port.may_saturate and value == _SATURATED:
+            raise SourceError(f"the 32-bit counter {path} is full; clear it with `perfquery -R`")
+        return value * port.unit_bytes
 
     def _rdma_ports(self) -> Iterator[_Port]:
         for adapter in entries(self._rdma):
@@ -148,8 +130,3 @@ def _is_physical_ethernet(folder: str) -> bool:
         and not os.path.exists(f"{folder}/master/device")
         and not _REPRESENTOR.fullmatch(peek(f"{folder}/phys_port_name"))
     )
-
-
-def _text(path: str) -> str:
-    with open(path, "rb", buffering=0) as file:
-        return file.read(4096).decode(errors="replace")

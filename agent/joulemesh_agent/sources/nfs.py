@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from joulemesh_agent.sources.base import AbsentError, Sample, Source, SourceConfig, SourceError
+from joulemesh_agent.sources.sysfs import PROC_ADVICE, contents
 from joulemesh_agent.sources.traffic import UNREAD, Counts, Stream, Tally, count
 
 _MOUNT = re.compile(r"^device (\S+) mounted on (\S+) with fstype nfs4?(?: .*)?$((?:\n\t.*)*)", re.M)
@@ -69,7 +70,7 @@ class NfsSource(Source[NfsConfig]):
         return sample
 
     def _mounts(self) -> list[_Mount]:
-        text = _text(self._stats)
+        text = contents(self._stats, PROC_ADVICE)
         if text is None:
             raise AbsentError(f"there is no {self._stats}")
         if " mounted on " not in text:
@@ -86,7 +87,7 @@ class NfsSource(Source[NfsConfig]):
 
     def _superblocks(self, mounts: list[_Mount]) -> dict[Hashable, _Mount]:
         """One mount of each superblock: that of the export's outermost folder."""
-        info = _text(self._stats.with_name("mountinfo")) if mounts else None
+        info = contents(self._stats.with_name("mountinfo"), PROC_ADVICE) if mounts else None
         numbers: dict[str, list[str]] = {}
         for number, point in _INFO.findall(info or ""):
             numbers.setdefault(point, []).append(number)
@@ -103,17 +104,6 @@ class NfsSource(Source[NfsConfig]):
         if info is None:
             return {(mount.export, mount.point): mount for mount in outermost.values()}
         return outermost
-
-
-def _text(path: Path) -> str | None:
-    try:
-        return path.read_bytes().decode(errors="replace")
-    except FileNotFoundError:
-        return None
-    except OSError as error:
-        raise SourceError(
-            f"cannot read {path}: {error.strerror}; let this user read it, or set proc_root"
-        ) from None
 
 
 def unescape(name: str) -> str:

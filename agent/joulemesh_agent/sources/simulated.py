@@ -7,7 +7,8 @@ from typing import Annotated
 import msgspec
 
 from joulemesh_agent.sources.base import Sample, Source, SourceConfig
-from joulemesh_proto.channels import BYTES, ENERGY, POWER, Channel
+from joulemesh_agent.sources.traffic import byte_counter
+from joulemesh_proto.channels import ENERGY, POWER, Channel
 
 _GPU_SHARE = 0.7
 
@@ -62,16 +63,7 @@ class SimulatedSource(Source[SimulatedConfig]):
             )
             for index in range(config.gpus)
         ]
-        self._drive = Channel(
-            device=self.device,
-            name="drive0.read",
-            quantity=BYTES,
-            kind="counter",
-            boundary="drive",
-            part="drive0",
-            resolution=1,
-            labels=(("direction", "read"),),
-        )
+        self._drive = byte_counter(self.device, "", "drive", "drive0", "read")
 
     def read(self, *, edge: bool) -> Sample:
         now_s = time.time()

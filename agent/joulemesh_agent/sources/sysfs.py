@@ -1,4 +1,4 @@
-"""What the sources that read /sys share: files kept open, and when to look for them again."""
+"""What the sources that read /sys and /proc share: their files, and when to look for them again."""
 
 import errno
 import math
@@ -6,11 +6,15 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable
+from typing import TypeVar
 
 from joulemesh_agent.sources.base import AbsentError, Sample, Source, SourceConfig, SourceError
 
-_RESCAN_S = 30.0
+T = TypeVar("T")
+
+RESCAN_S = 30.0
 _PAGE = 4096
+PROC_ADVICE = "let this user read it, or set proc_root"
 
 
 class SysfsConfig(SourceConfig, kw_only=True, frozen=True):
@@ -69,6 +73,17 @@ def entries(folder: str) -> list[str]:
         raise unreadable(folder, error) from None
 
 
+def contents(path: str | os.PathLike[str], advice: str) -> str | None:
+    """The whole text of a file; None if there is none. `advice` is for any other failure."""
+    try:
+        with open(path, "rb", buffering=0) as file:
+            return file.read().decode(errors="replace")
+    except FileNotFoundError:
+        return None
+    except OSError as error:
+        raise SourceError(f"cannot read {path}: {error.strerror}; {advice}") from None
+
+
 def peek(path: str | os.PathLike[str]) -> str:
     """The text of a file that describes a sensor; empty if it cannot be read."""
     try:
@@ -99,7 +114,7 @@ class SysfsSource(Source[SysfsConfig]):
         """Read the sensors, and add to `_faults` for each that fails."""
 
     def read(self, *, edge: bool) -> Sample:
-        self.problem, self._faults = "", []
+        self._faults = []
         try:
             self._scan_if_due(edge)
             sample = self._sample()
@@ -122,7 +137,7 @@ class SysfsSource(Source[SysfsConfig]):
 
     def _scan_if_due(self, edge: bool) -> None:
         age_s = time.monotonic() - self._scanned
-        if age_s == math.inf or (age_s >= _RESCAN_S and not edge):
+        if age_s == math.inf or (age_s >= RESCAN_S and not edge):
             self.close()
             self._scan()
             self._scanned = time.monotonic()
@@ -131,7 +146,7 @@ class SysfsSource(Source[SysfsConfig]):
         self._attributes.append(Attribute(path))
         return self._attributes[-1]
 
-    def _attempt(self, read: Callable[[], float | None]) -> float | None:
+    def _attempt(self, read: Callable[[], T]) -> T | None:
         try:
             return read()
         except SourceError as error:

@@ -4,7 +4,6 @@ import contextlib
 import os
 import subprocess
 from collections.abc import Sequence
-from typing import IO
 
 from joulemesh_agent.sources.base import SourceError
 
@@ -15,30 +14,33 @@ class Tool:
         self._sudo = sudo
         self._process: subprocess.Popen[str] | None = None
 
-    def check_free(self, name: str) -> None:
-        """A process that hangs in a driver outlives its signal, and more would only pile up."""
+    def run(self, name: str, command: Sequence[str], given: str) -> tuple[int, str, str]:
+        """Its status, output and errors with that input. Raises `OSError` if it cannot start."""
+        # A process that hangs in a driver outlives its signal, and more would only pile up.
         if self._process and self._process.poll() is None:
             self.stop()
             raise SourceError(f"{name} (process {self._process.pid}) is still stuck")
-
-    def run(self, command: Sequence[str], given: str | IO[str]) -> tuple[int, str, str]:
-        """Its status, output and errors with that input. Raises `OSError` or `TimeoutExpired`."""
-        text, stdin = (given, subprocess.PIPE) if isinstance(given, str) else (None, given)
-        process = self._process = subprocess.Popen(
-            command,
-            stdin=stdin,
-            stdout=subprocess.PIPE,
-            stderr=subprocess.PIPE,
-            env=os.environ | {"LC_ALL": "C"},
-            encoding="latin-1",
-        )
+        # A file in memory, since the IPMI tools open /dev/stdin as a file of settings.
+        with open(os.memfd_create("input"), "w+", encoding="utf-8") as stdin:
+            stdin.write(given)
+            stdin.seek(0)
+            process = self._process = subprocess.Popen(
+                command,
+                stdin=stdin,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.PIPE,
+                env=os.environ | {"LC_ALL": "C"},
+                encoding="latin-1",
+            )
         try:
-            output, errors = process.communicate(text, self._timeout_s)
+            output, errors = process.communicate(timeout=self._timeout_s)
         except subprocess.TimeoutExpired:
             self.stop()
             for pipe in filter(None, (process.stdout, process.stderr)):
                 pipe.close()
-            raise
+            raise SourceError(
+                f"{name} did not finish in {self._timeout_s:g} s; if it is only slow, raise timeout_s"
+            ) from None
         return process.returncode, output, errors
 
     def stop(self) -> None:

@@ -52,6 +52,21 @@ def part_name(name: str) -> str:
     return name
 
 
+def byte_counter(
+    device: str, prefix: str, boundary: str, part: str, direction: str, labels: Labels = ()
+) -> Channel:
+    return Channel(
+        device=device,
+        name=f"{prefix}{part}.{direction}",
+        quantity=BYTES,
+        kind="counter",
+        boundary=boundary,
+        part=part,
+        resolution=1,
+        labels=(("direction", direction), *labels),
+    )
+
+
 class Tally:
     def __init__(self, device: str, source: str, boundary: str) -> None:
         self._device, self._source, self._boundary = device, source, boundary
@@ -95,17 +110,5 @@ class Tally:
         return total
 
     def _channels(self, part: str, labels: Labels) -> tuple[Channel, ...]:
-        part = part_name(part)
-        return tuple(
-            Channel(
-                device=self._device,
-                name=f"{self._source}/{part}.{direction}",
-                quantity=BYTES,
-                kind="counter",
-                boundary=self._boundary,
-                part=part,
-                resolution=1,
-                labels=(("direction", direction), *labels),
-            )
-            for direction in _DIRECTIONS[self._boundary]
-        )
+        place = self._device, f"{self._source}/", self._boundary, part_name(part)
+        return tuple(byte_counter(*place, way, labels) for way in _DIRECTIONS[self._boundary])

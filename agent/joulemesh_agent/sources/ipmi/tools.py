@@ -1,9 +1,7 @@
 """Reads a BMC by running ipmitool or FreeIPMI, for machines where only sudo reaches it."""
 
-import os
 import re
 import shutil
-import subprocess
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
@@ -89,22 +87,15 @@ class ToolBmc(ABC):
         return {sensor: row[2] for sensor, row in zip(sensors, rows, strict=True)}
 
     def _run(self, command: Sequence[str]) -> tuple[int, str, str]:
-        self._tool.check_free(command[0])
         sudo = [_find("sudo", "sudo"), "-n"] if self.config.sudo else []
         lan = self.lan_arguments() if self.config.host else []
-        with open(os.memfd_create("secret"), "w+", encoding="utf-8") as secret:
-            secret.write(self.secret_input() if lan else "")
-            secret.seek(0)
-            words = [*sudo, _find(command[0], self.package), *lan, *command[1:]]
-            try:
-                return self._tool.run(words, secret)
-            except OSError as error:
-                raise SourceError(f"cannot run {command[0]}: {error.strerror}") from None
-            except subprocess.TimeoutExpired:
-                raise SourceError(
-                    f"`{' '.join(command)}` did not finish in {self.config.timeout_s:g} s; "
-                    "if the BMC is only slow, raise timeout_s"
-                ) from None
+        words = [*sudo, _find(command[0], self.package), *lan, *command[1:]]
+        try:
+            return self._tool.run(
+                f"`{' '.join(command)}`", words, self.secret_input() if lan else ""
+            )
+        except OSError as error:
+            raise SourceError(f"cannot run {command[0]}: {error.strerror}") from None
 
     def _failure(self, command: Sequence[str], text: str) -> str:
         said = log_only(f"{command[0]} said", text)

@@ -12,8 +12,8 @@ from joulemesh_agent.sources.prometheus.node_power import NodePower
 from joulemesh_agent.sources.prometheus.page import Page
 from joulemesh_agent.sources.prometheus.reader import Readings
 from joulemesh_agent.sources.prometheus.tally import Tally
-from joulemesh_agent.sources.traffic import part_name
-from joulemesh_proto.channels import BYTES, Channel
+from joulemesh_agent.sources.traffic import byte_counter, part_name
+from joulemesh_proto.channels import Channel
 
 _DISKS = {"read": "node_disk_read_bytes_total", "write": "node_disk_written_bytes_total"}
 _MAPS = "node_disk_device_mapper_info"
@@ -73,14 +73,9 @@ class NodeExporter(NodePower):
             if same_kind and boundary == "filesystem" and old.part not in parts:
                 tally.add({})
         for part, counts in parts.items():
-            channel = self.channel(
-                f"{part}.{direction}",
-                quantity=BYTES,
-                kind="counter",
-                boundary=boundary,
-                part=part,
-                resolution=1,
-                labels=(("direction", direction), *(_FABRIC if boundary == "network" else ())),
+            labels = _FABRIC if boundary == "network" else ()
+            channel = byte_counter(
+                self.device, f"{self.source}/", boundary, part, direction, labels
             )
             known = {key: n for key, n in counts.items() if n is not None and n >= 0}
             if len(known) < len(counts):
