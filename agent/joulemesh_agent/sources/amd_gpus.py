@@ -2,14 +2,16 @@
 
 import itertools
 import re
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from functools import partial
 from time import monotonic
 from typing import NamedTuple
 
 from joulemesh_agent.sources import pci
-from joulemesh_agent.sources.base import Sample, Source, SourceError, limit_label
-from joulemesh_agent.sources.sysfs import SysfsConfig, entries, peek
+from joulemesh_agent.sources.base import Sample, SourceError, limit_label
+from joulemesh_agent.sources.sysfs import entries, peek
 from joulemesh_proto import gpu_lists
 from joulemesh_proto.channels import ENERGY, POWER, POWER_LIMIT, Channel, Kind
 
@@ -142,10 +144,11 @@ class CounterCheck:
 class GpuMeters:
     """Gives out names for good, so that no counter continues under another GPU's name."""
 
-    def __init__(self, source: Source[SysfsConfig], prefix: str, meter: str) -> None:
-        self._source, self._prefix, self._meter = source, prefix, meter
+    def __init__(self, device: str, prefix: str, meter: str) -> None:
+        self._prefix = prefix
+        self._channel = partial(Channel, device=device, meter=meter)
         self._numbers: dict[str, int] = {}
-        self._checks: dict[str, CounterCheck] = {}
+        self._checks: dict[str, CounterCheck] = defaultdict(CounterCheck)
         self._answered: set[str] = set()
         self._taps: list[tuple[Probe, Channel, Channel, Channel]] = []
 
@@ -203,33 +206,18 @@ class GpuMeters:
         if gpu.address not in self._numbers:
             free = itertools.count(gpu.ordinal or position)
             self._numbers[gpu.address] = next(n for n in free if n not in self._numbers.values())
-            self._checks[gpu.address] = CounterCheck()
         name = f"{self._prefix}{self._numbers[gpu.address]}"
         index = "" if gpu.ordinal is None else str(gpu.ordinal)
         names = {"index": index, "uuid": gpu.address, gpu_lists.ALIASES: gpu.aliases}
         labels = tuple((key, value) for key, value in names.items() if value)
-
         # An integrated GPU's sensor covers the whole processor, which its limit does not.
         limit = limit_label(None if gpu.integrated else probe.limit_w)
-
-        def channel(name: str, quantity: str, kind: Kind) -> Channel:
-            return Channel(
-                device=self._source.device,
-                name=name,
-                quantity=quantity,
-                kind=kind,
-                boundary=gpu.boundary,
-                part=gpu.address,
-                meter=self._meter,
-                accuracy=self._source.config.accuracy or 0.0,
-                labels=(*labels, *(limit if quantity == POWER else ())),
-            )
-
+        channel = partial(self._channel, boundary=gpu.boundary, part=gpu.address, labels=labels)
         power_name = f"{name}.power" if probe.joules else name
         return (
-            channel(name, ENERGY, "counter"),
-            channel(power_name, POWER, probe.kind),
-            channel(f"{name}.power_limit", POWER_LIMIT, "instant"),
+            channel(name=name, quantity=ENERGY, kind="counter"),
+            channel(name=power_name, quantity=POWER, kind=probe.kind, labels=(*labels, *limit)),
+            channel(name=f"{name}.power_limit", quantity=POWER_LIMIT, kind="instant"),
         )
 
 

@@ -7,10 +7,10 @@ import sys
 import threading
 from collections.abc import Callable
 from functools import partial
-from time import monotonic
 from typing import Any
 
 from joulemesh_agent.sources.amd_gpus import Gpu, GpuMeters, Probe, describe
+from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.base import AbsentError, Sample, SourceError
 from joulemesh_agent.sources.local_log import unforeseen
 from joulemesh_agent.sources.sysfs import SysfsConfig, SysfsSource, entries
@@ -31,10 +31,10 @@ class _UnsupportedError(SourceError):
 class AmdsmiSource(SysfsSource):
     def __init__(self, config: SysfsConfig, node: str) -> None:
         super().__init__(config, node)
-        self._gpus = GpuMeters(self, "amdgpu", "amdsmi")
+        self._gpus = GpuMeters(self.device, "amdgpu", "amdsmi")
         self._smi: Any = None
         """The package, while its library is initialized."""
-        self._refusal = ("", 0.0)
+        self._no_package = Backoff(_IMPORT_AGAIN_S, _IMPORT_AGAIN_S)
 
     def close(self) -> None:
         super().close()
@@ -70,8 +70,7 @@ class AmdsmiSource(SysfsSource):
         return self._gpus.sample(self._faults)
 
     def _package(self, *, needed: bool) -> Any:
-        message, until = self._refusal
-        if not message or monotonic() >= until:
+        if not self._no_package.waiting:
             try:
                 with contextlib.redirect_stdout(_OtherThreadsOutput()):
                     return importlib.import_module("amdsmi")
@@ -82,8 +81,8 @@ class AmdsmiSource(SysfsSource):
                     f"amdsmi cannot load ROCm's libamd_smi.so: {unforeseen('amdsmi', error)};"
                     " set ROCM_PATH, or install the amdsmi of this ROCm version"
                 )
-            self._refusal = message, monotonic() + _IMPORT_AGAIN_S
-        raise SourceError(message) if needed else AbsentError(message)
+            self._no_package.start(message)
+        raise (SourceError if needed else AbsentError)(self._no_package.reason)
 
     def _probe(self, gpu: Gpu, handle: Any) -> Probe:
         """Any failure but "not supported" may pass, so such a value keeps its channel."""

@@ -60,7 +60,6 @@ class CraySource(SysfsSource):
             meter="cray",
             labels=(("refresh_s", "0.1"),),
             resolution=1,
-            accuracy=self.config.accuracy or 0.0,
         )
 
     def _sample(self) -> Sample:

@@ -28,7 +28,7 @@ class HwmonSource(SysfsSource):
     def __init__(self, config: SysfsConfig, node: str) -> None:
         super().__init__(config, node)
         self._meters: dict[Channel, Attribute] = {}
-        self._gpus = GpuMeters(self, "hwmon.amdgpu", "hwmon")
+        self._gpus = GpuMeters(self.device, "hwmon.amdgpu", "hwmon")
 
     def _scan(self) -> None:
         root = f"{self.config.sys_root}/class/hwmon"
@@ -80,7 +80,6 @@ class HwmonSource(SysfsSource):
                 part=place.name if place.name in parts else "",
                 within=next((name for name in place.holders if name in parts), ""),
                 window_s=_window_s(folder),
-                accuracy=self.config.accuracy or 0.0,
                 labels=(
                     *limit_label(_limit_w(folder)),
                     *(() if place.name in parts else (VIA_BMC,)),

@@ -64,7 +64,7 @@ class NvmlSource(Source[NvmlConfig]):
     def __init__(self, config: NvmlConfig, node: str) -> None:
         super().__init__(config, node)
         self._guard = Guard(rest_s=_REST * config.hang_s)
-        self._layout = Layout(self.device, config.accuracy or 0.0)
+        self._layout = Layout(self.device)
         self._open = False
         self._gpus: dict[str, Gpu] = {}
         """Every GPU seen so far. One that is gone keeps its channels, so that it is missed."""
@@ -79,7 +79,6 @@ class NvmlSource(Source[NvmlConfig]):
 
     def read(self, *, edge: bool) -> Sample:
         began = time.monotonic()
-        self.problem = ""
         stale = not edge and began - self._scanned >= self.config.rescan_s
         opening = not self._open
         if self._guard.forgive() or stale or opening:

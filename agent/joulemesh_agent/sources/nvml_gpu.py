@@ -8,8 +8,11 @@ from typing import Any, NamedTuple
 import pynvml
 
 from joulemesh_proto import gpu_lists
-from joulemesh_proto.channels import Kind
+from joulemesh_proto.channels import POWER_LIMIT, THROTTLE, UTILIZATION, Kind
 from joulemesh_proto.nvidia import SUPERCHIP, throttle_bits
+
+Call = Callable[[Any], float | None]
+"""Reads one value of the GPU whose handle it is given."""
 
 _AVERAGE, _INSTANT = 185, 186
 _GPU_SCOPE, _MODULE_SCOPE = 0, 1
@@ -52,19 +55,18 @@ class Gpu(NamedTuple):
     position: int
     """NVML's index, which follows the PCI bus and ignores CUDA_VISIBLE_DEVICES."""
     handle: Any
-    labels: tuple[tuple[str, str], ...]
-    power: PowerCall | None
-    has_counter: bool
-    has_utilization: bool
-    on_module: bool
+    labels: tuple[tuple[str, str], ...] = ()
+    power: PowerCall | None = None
+    has_counter: bool = False
+    context: Mapping[str, Call] = {}
+    """By quantity, the calls for what else it offers."""
+    on_module: bool = False
     """It shares a module with a CPU, and its energy counter may cover all of that."""
-    module_power: PowerCall | None
-    module_key: str
+    module_power: PowerCall | None = None
+    module_key: str = ""
     """Equal for the GPUs of one module; empty where that cannot be told."""
-    throttle: Callable[[Any], float | None] | None = None
     limit_w: float | None = None
     """The highest that its power limit can be set to."""
-    has_power_limit: bool = False
 
 
 def joules(handle: Any) -> float | None:
@@ -72,12 +74,12 @@ def joules(handle: Any) -> float | None:
     return millijoules / 1000 if 0 < millijoules < _MAX_MILLIJOULES else None
 
 
-def utilization(handle: Any) -> float | None:
+def _utilization(handle: Any) -> float | None:
     percent = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
     return percent / 100 if percent <= 100 else None
 
 
-def power_limit(handle: Any) -> float | None:
+def _power_limit(handle: Any) -> float | None:
     """As set. The enforced one can move with the load."""
     return pynvml.nvmlDeviceGetPowerManagementLimit(handle) / 1000 or None
 
@@ -91,15 +93,26 @@ def _clock_throttles(handle: Any) -> float:
     return float(throttle_bits(pynvml.nvmlDeviceGetCurrentClocksThrottleReasons(handle)))
 
 
+_CONTEXT: dict[str, tuple[Call, ...]] = {
+    UTILIZATION: (_utilization,),
+    THROTTLE: (_clock_events, _clock_throttles),
+    POWER_LIMIT: (_power_limit,),
+}
+
+
 def describe(index: int, known: Mapping[str, Gpu]) -> Gpu:
     """The GPU at `index`. A failure now takes away nothing that is `known` of it."""
     handle = pynvml.nvmlDeviceGetHandleByIndex(index)
     uuid = pynvml.nvmlDeviceGetUUID(handle)
-    old = known.get(uuid) or Gpu(uuid, index, handle, (), None, False, False, False, None, "")
+    old = known.get(uuid) or Gpu(uuid, index, handle)
     labels = dict(old.labels) | _labels(handle)
     model = labels.get("model", "")
     module_power = old.module_power or _module_power(handle)
     on_module = old.on_module or module_power is not None or bool(SUPERCHIP.search(model))
+    context = {
+        quantity: next((call for call in calls if _offers(call, handle)), old.context.get(quantity))
+        for quantity, calls in _CONTEXT.items()
+    }
     return Gpu(
         uuid=uuid,
         position=index,
@@ -107,16 +120,11 @@ def describe(index: int, known: Mapping[str, Gpu]) -> Gpu:
         labels=tuple((key, value) for key, value in labels.items() if value),
         power=_gpu_power(handle, model, old.power),
         has_counter=old.has_counter or _offers(joules, handle),
-        has_utilization=old.has_utilization or _offers(utilization, handle),
+        context={quantity: call for quantity, call in context.items() if call},
         on_module=on_module,
         module_power=module_power,
         module_key=old.module_key or (_module_key(handle, uuid, model) if on_module else ""),
-        throttle=next(
-            (call for call in (_clock_events, _clock_throttles) if _offers(call, handle)),
-            old.throttle,
-        ),
         limit_w=old.limit_w or _limit_w(handle),
-        has_power_limit=old.has_power_limit or _offers(power_limit, handle),
     )
 
 
@@ -132,7 +140,7 @@ def _optional(call: Callable[..., Any], *arguments: Any) -> Any:
         return None
 
 
-def _offers(call: Callable[[Any], float | None], handle: Any) -> bool:
+def _offers(call: Call, handle: Any) -> bool:
     try:
         call(handle)
     except pynvml.NVMLError as error:

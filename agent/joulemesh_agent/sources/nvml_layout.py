@@ -2,16 +2,17 @@
 
 import itertools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 from joulemesh_agent.sources.base import limit_label
-from joulemesh_agent.sources.nvml_gpu import Gpu, PowerCall, joules, power_limit, utilization
+from joulemesh_agent.sources.nvml_gpu import Call, Gpu, PowerCall, joules
 from joulemesh_proto.channels import ENERGY, POWER, POWER_LIMIT, THROTTLE, UTILIZATION, Channel
 from joulemesh_proto.nvidia import REFRESH_LABEL, CounterScope
 
 _MAX_GPUS_PER_MODULE = 2
+_RESOLUTIONS = {UTILIZATION: 0.01, THROTTLE: 1, POWER_LIMIT: 1}
 _REFRESH_S = float(REFRESH_LABEL[1])
 
 
@@ -20,15 +21,14 @@ class Tap(NamedTuple):
 
     channel: Channel
     gpu: Gpu
-    call: Callable[[Any], float | None]
+    call: Call
 
 
 class Layout:
     """Gives out names for good, so that no counter continues under another GPU's name."""
 
-    def __init__(self, device: str, accuracy: float) -> None:
+    def __init__(self, device: str) -> None:
         self._channel = partial(Channel, device=device, meter="nvml")
-        self._accuracy = accuracy
         self._numbers: dict[str, int] = {}
         self._modules: dict[str, str] = {}
         self._scopes: dict[str, CounterScope] = defaultdict(CounterScope)
@@ -96,12 +96,8 @@ class Layout:
         if gpu.power:
             limited = place | {"labels": (*labels, REFRESH_LABEL, *limit_label(gpu.limit_w))}
             yield Tap(self._power(name, gpu.power, limited), gpu, gpu.power.watts)
-        if gpu.has_utilization:
-            yield Tap(self._utilization(name, place), gpu, utilization)
-        if gpu.throttle:
-            yield Tap(self._throttle(name, place), gpu, gpu.throttle)
-        if gpu.has_power_limit:
-            yield Tap(self._power_limit(name, place), gpu, power_limit)
+        for quantity, call in gpu.context.items():
+            yield Tap(self._context(name, quantity, place), gpu, call)
 
     def _module(self, name: str, members: Sequence[Gpu]) -> Iterator[Tap]:
         place = {"boundary": "module", "part": name, "labels": (REFRESH_LABEL,)}
@@ -113,35 +109,15 @@ class Layout:
             yield from (Tap(channel, gpu, call.watts) for gpu in members)
 
     def _counter(self, name: str, place: dict[str, Any]) -> Channel:
-        return self._channel(
-            name=name, quantity=ENERGY, kind="counter", accuracy=self._accuracy, **place
-        )
+        return self._channel(name=name, quantity=ENERGY, kind="counter", **place)
 
     def _power(self, name: str, call: PowerCall, place: dict[str, Any]) -> Channel:
         return self._channel(
-            name=f"{name}.power",
-            quantity=POWER,
-            kind=call.kind,
-            window_s=call.window_s,
-            accuracy=self._accuracy,
-            **place,
+            name=f"{name}.power", quantity=POWER, kind=call.kind, window_s=call.window_s, **place
         )
 
-    def _power_limit(self, name: str, place: dict[str, Any]) -> Channel:
+    def _context(self, name: str, quantity: str, place: dict[str, Any]) -> Channel:
+        step = _RESOLUTIONS[quantity]
         return self._channel(
-            name=f"{name}.power_limit", quantity=POWER_LIMIT, kind="instant", resolution=1, **place
-        )
-
-    def _throttle(self, name: str, place: dict[str, Any]) -> Channel:
-        return self._channel(
-            name=f"{name}.throttle", quantity=THROTTLE, kind="instant", resolution=1, **place
-        )
-
-    def _utilization(self, name: str, place: dict[str, Any]) -> Channel:
-        return self._channel(
-            name=f"{name}.utilization",
-            quantity=UTILIZATION,
-            kind="instant",
-            resolution=0.01,
-            **place,
+            name=f"{name}.{quantity}", quantity=quantity, kind="instant", resolution=step, **place
         )

@@ -34,7 +34,6 @@ class OutletMap:
         _check(config, outlets, roles)
         self._pdu = pdu
         self._boundary = boundary
-        self._accuracy = config.accuracy or 0.0
         self.devices = {device: roles.get(device, config.role) for device in outlets or {}}
         self.channels: dict[str, Channel] = {}
         """The power channel of each outlet."""
@@ -57,7 +56,6 @@ class OutletMap:
             boundary=self._boundary,
             meter=METER,
             feed=feed,
-            accuracy=self._accuracy,
         )
 
 

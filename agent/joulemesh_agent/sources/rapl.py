@@ -98,7 +98,6 @@ class RaplSource(SysfsSource):
             labels=(("refresh_s", "0.001"),),
             # Without a range, a report estimates the interval in which the counter fell.
             wrap=int(text) / 1e6 if known else 0.0,
-            accuracy=self.config.accuracy or 0.0,
         )
         self._zones.append(_Zone(channel, self._keep(f"{self._root}/{zone}/energy_uj"), package))
 

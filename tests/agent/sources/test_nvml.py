@@ -53,7 +53,7 @@ def assert_rise(first, last, name, joules):
 
 
 def test_each_gpu_has_energy_power_and_utilization_under_its_uuid(start):
-    node, reader = start(Gpu(watts=250.5, utilization=37), Gpu(watts=70), accuracy=0.05)
+    node, reader = start(Gpu(watts=250.5, utilization=37), Gpu(watts=70))
     reading = counted(reader)
     ends = ("", ".power", ".utilization", ".throttle", ".power_limit")
     assert list(reading.values) == [f"gpu{i}{end}" for i in (0, 1) for end in ends]
@@ -61,7 +61,7 @@ def test_each_gpu_has_energy_power_and_utilization_under_its_uuid(start):
     assert reading.values["gpu0.utilization"] == 0.37
     assert reading.problem == ""
     energy, power, busy, slowed, _ = (reading.channels[f"gpu1{end}"] for end in ends)
-    assert (energy.quantity, energy.kind, energy.accuracy) == ("energy", "counter", 0.05)
+    assert (energy.quantity, energy.kind) == ("energy", "counter")
     assert (power.quantity, power.kind) == ("power", "instant")
     assert (busy.quantity, busy.resolution) == ("utilization", 0.01)
     uuid = node.gpus[1].uuid

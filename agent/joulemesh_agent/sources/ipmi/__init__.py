@@ -1,8 +1,8 @@
 """A device's power from its BMC, by DCMI or else from its sensors in watts."""
 
-import time
 from collections.abc import Mapping
 
+from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.base import Sample, Source, SourceError
 from joulemesh_agent.sources.freshness import STALE, Freshness
 from joulemesh_agent.sources.ipmi.bmc import Bmc, BusyError, NoDcmiError
@@ -39,8 +39,7 @@ class IpmiSource(Source[IpmiConfig]):
         self._sensors: list[Sensor] = []
         self._channels: dict[Sensor, Channel] = {}
         self._caveat = ""
-        self._search_after = 0.0
-        self._search_result = ""
+        self._searched = Backoff(SEARCH_AGAIN_S, SEARCH_AGAIN_S)
 
     def read(self, *, edge: bool) -> Sample:
         self.problem = ""
@@ -103,7 +102,7 @@ class IpmiSource(Source[IpmiConfig]):
         return self._sample(values)
 
     def _start_ranked(self, bmc: Bmc, dcmi_failure: str) -> Sample:
-        if time.monotonic() >= self._search_after:
+        if not self._searched.waiting:
             sensors = bmc.sensors()
             for chosen in power_sensors.candidates(sensors):
                 values = bmc.read_sensors(chosen)
@@ -111,14 +110,13 @@ class IpmiSource(Source[IpmiConfig]):
                     self._sensors, self._caveat = chosen, _empty_bays(values)
                     return self._sample(values)
             names = ", ".join(repr(sensor.key) for sensor in sensors)
-            self._search_result = (
+            self._searched.start(
                 f"none of the sensors in watts ({names}) gives the whole device's power; "
                 "if one does, name it with `sensor`"
                 if sensors
                 else "the BMC has no sensor in watts; try its Redfish service"
             )
-            self._search_after = time.monotonic() + SEARCH_AGAIN_S
-        raise SourceError(f"{dcmi_failure}, and {self._search_result}")
+        raise SourceError(f"{dcmi_failure}, and {self._searched.reason}")
 
     def _sample(self, values: Mapping[Sensor, float | None]) -> Sample:
         # A supply on standby may read 0 W, but a device whose BMC answers draws something.
@@ -149,7 +147,6 @@ class IpmiSource(Source[IpmiConfig]):
             meter=self.name,
             feed=feed,
             resolution=resolution,
-            accuracy=self.config.accuracy or 0.0,
             labels=(*labels.items(), VIA_BMC),
         )
 

@@ -14,6 +14,7 @@ from typing import Any
 
 from pyghmi.ipmi.private import simplesession
 
+from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.base import SourceError
 from joulemesh_agent.sources.ipmi.config import IpmiConfig
 from joulemesh_agent.sources.local_log import log_only
@@ -91,13 +92,10 @@ class LanLink:
         self._session: _Session | None = None
         self._used = 0.0
         self._failures = 0
-        self._refusal = ""
-        self._pause_s = 0.0
-        self._login_after = 0.0
+        self._refused = Backoff(FIRST_PAUSE_S, LAST_PAUSE_S)
 
     def request(self, netfn: int, command: int, data: bytes, lun: int = 0) -> tuple[int, bytes]:
-        if time.monotonic() < self._login_after:
-            raise SourceError(self._refusal)
+        self._refused.check()
         if time.monotonic() - self._used > IDLE_S:
             self.close()
         try:
@@ -122,7 +120,7 @@ class LanLink:
         session = self._session = _Session(connection, self._config.timeout_s)
         connection.connect(address)
         session.log_in(self._config, self._password)
-        self._pause_s = 0.0
+        self._refused.reset()
         return session
 
     def _explain(self, error: Exception) -> str:
@@ -135,7 +133,6 @@ class LanLink:
             return f"the exchange with {self._bmc} broke down ({type(error).__name__}); {advice}"
         refusal = f"{self._bmc} refused the login ({log_only(self._bmc, error)})"
         if any(word in str(error).lower() for word in ("password", "name", "role", "privel")):
-            self._pause_s = min(max(2 * self._pause_s, FIRST_PAUSE_S), LAST_PAUSE_S)
-            self._login_after = time.monotonic() + self._pause_s
-            refusal = self._refusal = f"{refusal}; check username, the password and privilege"
+            refusal += "; check username, the password and privilege"
+            self._refused.start(refusal)
         return refusal

@@ -2,7 +2,6 @@
 
 import base64
 import contextlib
-import math
 import re
 import time
 from collections.abc import Collection
@@ -11,6 +10,7 @@ from urllib.parse import urlsplit
 
 import msgspec
 
+from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.base import SourceError
 from joulemesh_agent.sources.http import Connection, Origin, Response
 from joulemesh_agent.sources.local_log import log_only
@@ -31,34 +31,6 @@ class DocumentError(SourceError):
 
 class GoneError(DocumentError):
     """There is no such document."""
-
-
-class Backoff:
-    """A wait that doubles each time that it is started."""
-
-    def __init__(self, first_s: float, longest_s: float) -> None:
-        self._first_s = self._next_s = first_s
-        self._longest_s = longest_s
-        self._until = -math.inf
-        self.reason = ""
-
-    def start(self, reason: str, wait_s: float | None = None) -> SourceError:
-        wait_s = self._next_s if wait_s is None else wait_s
-        self._next_s = min(2 * self._next_s, self._longest_s)
-        self._until = time.monotonic() + wait_s
-        self.reason = reason
-        return SourceError(reason)
-
-    def reset(self) -> None:
-        self._next_s, self._until = self._first_s, -math.inf
-
-    @property
-    def waiting(self) -> bool:
-        return time.monotonic() < self._until
-
-    def check(self) -> None:
-        if self.waiting:
-            raise SourceError(self.reason)
 
 
 class Client:

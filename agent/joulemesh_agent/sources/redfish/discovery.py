@@ -160,6 +160,5 @@ class Discovery:
             part=part or (self._name if boundary in PART_BOUNDARIES else ""),
             meter=self._name,
             feed=feed.name,
-            accuracy=self._config.accuracy or 0.0,
             labels=tuple(labels) if feed.power else (),
         )

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
+from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.base import Sample, Source, SourceError
 from joulemesh_agent.sources.outlets import TOTAL
-from joulemesh_agent.sources.redfish.client import Backoff, Client, DocumentError
+from joulemesh_agent.sources.redfish.client import Client, DocumentError
 from joulemesh_agent.sources.redfish.config import RedfishConfig
 from joulemesh_agent.sources.redfish.discovery import Discovery
 from joulemesh_agent.sources.redfish.plan import Plan
@@ -28,7 +29,6 @@ class RedfishSource(Source[RedfishConfig]):
         self._searched = Backoff(0, 0) if config.uri else Backoff(5, 300)
 
     def read(self, *, edge: bool) -> Sample:
-        self.problem = ""
         plan = self._current_plan()
         outcome = plan.read(self._client)
         if outcome.outdated:

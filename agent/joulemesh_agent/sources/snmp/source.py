@@ -4,6 +4,7 @@ import math
 import time
 from collections.abc import Mapping, Sequence
 
+from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.base import Sample, Source, SourceError
 from joulemesh_agent.sources.outlets import TOTAL, OutletMap
 from joulemesh_agent.sources.snmp import entity, pdu
@@ -12,7 +13,6 @@ from joulemesh_agent.sources.snmp.config import SnmpConfig, dotted
 from joulemesh_agent.sources.snmp.plan import NoMeterError, Plan, Spot
 from joulemesh_proto.channels import POWER, Channel, Role
 
-_FIRST_PAUSE_S, _LONGEST_PAUSE_S = 1.0, 300.0
 _NEW_SUPPLIES_S = 300.0
 
 
@@ -27,15 +27,13 @@ class SnmpSource(Source[SnmpConfig]):
         )
         self._client = Client(config)
         self._plan: Plan | None = None
-        self._verdict = ""
+        self._searched = Backoff(1, 300)
         self._searched_at = -math.inf
-        self._pause_s = _FIRST_PAUSE_S
         self._troubled = False
         self._taken_for_pdu = not (config.meter or config.outlets) and bool(self.promised())
         self._shows_no_pdu = False
 
     def read(self, *, edge: bool) -> Sample:
-        self.problem = ""
         try:
             plan = self._current_plan()
         except SourceError as error:
@@ -48,11 +46,12 @@ class SnmpSource(Source[SnmpConfig]):
         outcome = plan.read(self._client)
         if outcome.outdated:
             # A supply or a unit came or went, so these may no longer be the device's feeds.
-            self._plan, self._searched_at = None, -math.inf
+            self._plan = None
+            self._searched.reset()
             outcome = self._current_plan().read(self._client)
         self._troubled = bool(outcome.problem)
         if not self._troubled:
-            self._pause_s = _FIRST_PAUSE_S
+            self._searched.reset()
         if all(value is None for value in outcome.sample.values()):
             raise SourceError(outcome.problem)
         self.problem = outcome.problem
@@ -74,26 +73,27 @@ class SnmpSource(Source[SnmpConfig]):
 
     def _current_plan(self) -> Plan:
         """A search is dear for the device, so fruitless ones come ever more rarely."""
-        plan = self._plan
-        wait_s = self._pause_s if plan is None or self._troubled else plan.lifetime_s
-        if time.monotonic() - self._searched_at >= wait_s:
-            try:
-                found = self._search()
-            except SourceError as error:
-                if plan is None and not isinstance(error, NoMeterError):
-                    raise
-                # An old plan stays, so that readings resume as soon as the device gives them.
-                self._verdict = str(error)
-            else:
-                # A linked unit that drops off the list may well go on drawing power.
-                if plan is None or found.units >= plan.units:
-                    plan = self._plan = found
-            if self._searched_at > -math.inf:
-                self._pause_s = min(2 * self._pause_s, _LONGEST_PAUSE_S)
-            self._searched_at = time.monotonic()
-        if plan is None:
-            raise SourceError(self._verdict)
-        return plan
+        old = self._plan
+        if old is None:
+            self._searched.check()
+        elif self._searched.waiting or not (
+            self._troubled or time.monotonic() - self._searched_at >= old.lifetime_s
+        ):
+            return old
+        self._searched_at = time.monotonic()
+        try:
+            new = self._search()
+        except SourceError as error:
+            if old or isinstance(error, NoMeterError):
+                self._searched.start(str(error))
+            if old is None:
+                raise
+            # An old plan stays, so that readings resume as soon as the device gives them.
+            return old
+        self._searched.start("")
+        # A linked unit that drops off the list may well go on drawing power.
+        self._plan = new if old is None or new.units >= old.units else old
+        return self._plan
 
     def _search(self) -> Plan:
         config, client = self.config, self._client
@@ -158,6 +158,5 @@ class SnmpSource(Source[SnmpConfig]):
             boundary=self.config.boundary or boundary,
             meter=self.name,
             feed=feed,
-            accuracy=self.config.accuracy or 0.0,
             labels=(("at", dotted(spots[0].oid)),) if spots else (),
         )
