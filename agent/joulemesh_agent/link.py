@@ -12,6 +12,8 @@ from joulemesh_proto.v1 import ingest_pb2, ingest_pb2_grpc, readings_pb2
 if TYPE_CHECKING:
     import grpc
 
+    from joulemesh_agent.recorder import Recorder
+
 
 class Backlog(Protocol):
     """Batches to deliver: a spool, or an import."""
@@ -27,27 +29,17 @@ class Backlog(Protocol):
     def batches(self, after: int) -> Iterator[ingest_pb2.Batch | None]: ...
 
 
-class Live(Protocol):
-    """What is recording into the backlog now."""
-
-    def read_edge(self) -> None: ...
-
-    def flush(self) -> None: ...
-
-    def add_exchange(self, exchange: ingest_pb2.Exchange) -> None: ...
-
-
 class Link:
     def __init__(
         self,
         backlog: Backlog,
         *,
-        live: Live | None = None,
+        live: "Recorder | None" = None,
         clock: Clock | None = None,
         earlier: Sequence[Backlog] = (),
         on_stored: Callable[[Mapping[str, int]], None] = lambda _: None,
     ) -> None:
-        """`on_stored` is told the collector's cursors, by spool id."""
+        """`live` records into the backlog. `on_stored` is told the collector's cursors by spool id."""
         self.welcome: ingest_pb2.Welcome | None = None
         self.behind: list[Backlog] = []
         """The `earlier` backlogs that the store lacks. They go first, so the stream ends at once."""
@@ -56,7 +48,7 @@ class Link:
         self._backlog = backlog
         self._live = live
         self._clock = clock or Clock()
-        self._earlier = earlier
+        self._earlier = {each.origin.spool_id: each for each in earlier}
         self._on_stored = on_stored
         self._unreadable: OSError | None = None
         self._changed = threading.Condition()
@@ -104,15 +96,10 @@ class Link:
             case "welcome":
                 self.welcome = welcome = response.welcome
                 self._acked, self._credit = welcome.cursor, welcome.credit
-                cursors = {
-                    spool_id: welcome.earlier_cursors.get(spool_id, 0)
-                    for spool_id in self._earlier_ids()
-                }
+                cursors = {key: welcome.earlier_cursors.get(key, 0) for key in self._earlier}
                 self._on_stored(cursors | {self._backlog.origin.spool_id: self._acked})
                 self.behind = [
-                    backlog
-                    for backlog in self._earlier
-                    if cursors[backlog.origin.spool_id] < backlog.last_sequence
+                    each for key, each in self._earlier.items() if cursors[key] < each.last_sequence
                 ]
             case "ack":
                 self.progressed = True
@@ -131,20 +118,17 @@ class Link:
                 self._live.read_edge()
                 self._next_burst, self._flush_after_burst = 0.0, True
 
-    def _end_burst(self, burst: list[ingest_pb2.Exchange], live: Live) -> None:
+    def _end_burst(self, burst: list[ingest_pb2.Exchange], live: "Recorder") -> None:
         live.add_exchange(min(burst, key=bursts.delay_ns))
         self._burst, self._next_burst = None, time.monotonic() + bursts.EVERY_S
         if self._flush_after_burst:
             self._flush_after_burst = False
             live.flush()
 
-    def _earlier_ids(self) -> list[str]:
-        return [backlog.origin.spool_id for backlog in self._earlier]
-
     def _requests(self) -> Iterator[ingest_pb2.StreamRequest]:
         hello = ingest_pb2.Hello(
             origin=self._backlog.origin,
-            earlier_spool_ids=self._earlier_ids(),
+            earlier_spool_ids=list(self._earlier),
             recording=self._live is not None,
         )
         yield ingest_pb2.StreamRequest(hello=hello)

@@ -9,7 +9,8 @@ from typing import Self
 
 import grpc
 
-from joulemesh_agent.link import Backlog, Link, Live
+from joulemesh_agent.link import Backlog, Link
+from joulemesh_agent.recorder import Recorder
 from joulemesh_agent.spool_folder import SpoolFolder
 from joulemesh_proto import collectors, transport
 from joulemesh_proto.clock import Clock
@@ -36,7 +37,7 @@ class Uplink:
         self,
         addresses: Sequence[str],
         folder: SpoolFolder,
-        live: Live,
+        live: Recorder,
         clock: Clock,
         credentials: Credentials = NO_CREDENTIALS,
     ) -> None:

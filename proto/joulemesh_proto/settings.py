@@ -6,6 +6,7 @@ import os
 import re
 import stat
 import tomllib
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -97,28 +98,32 @@ def _reword(message: str, into: type[msgspec.Struct]) -> str:
     if missing := re.fullmatch(r"Object missing required field `([^`]*)`", message):
         return f"the key {missing[1]!r} is missing"
     if wrong := re.fullmatch(r"Invalid enum value (.*) - at `\$\.?(.*)`", message, re.DOTALL):
-        known = _choices(inspect.type_info(into), re.findall(r"\[.*?\]|[^.[]+", wrong[2]))
-        if known:
+        steps = re.findall(r"\[.*?\]|[^.[]+", wrong[2])
+        if known := list(_choices(inspect.type_info(into), steps)):
             return f"{wrong[2]} cannot be {wrong[1]}; it is one of {', '.join(known)}"
     if located := re.fullmatch(r"(.*) - at `\$\.?(.*)`", message, re.DOTALL):
         return f"{located[2]}: {located[1][0].lower()}{located[1][1:]}"
     return message
 
 
-def _choices(kind: inspect.Type, steps: list[str]) -> list[str]:
+def alternatives(kind: inspect.Type) -> list[inspect.Type]:
+    """The types that a value may have, without unions and annotations around them."""
+    if isinstance(kind, inspect.UnionType):
+        return [plain for each in kind.types for plain in alternatives(each)]
+    return alternatives(kind.type) if isinstance(kind, inspect.Metadata) else [kind]
+
+
+def _choices(kind: inspect.Type, steps: list[str]) -> Iterator[str]:
     """The values allowed at a path such as `device`, `[0]`, `role`."""
-    match kind:
-        case inspect.LiteralType():
-            return [str(value) for value in kind.values]
-        case inspect.Metadata():
-            return _choices(kind.type, steps)
-        case inspect.UnionType():
-            return [value for each in kind.types for value in _choices(each, steps)]
-        case inspect.StructType():
-            inner = [each.type for each in kind.fields if [each.encode_name] == steps[:1]]
-            return _choices(inner[0], steps[1:]) if inner else []
-        case inspect.CollectionType():
-            return _choices(kind.item_type, steps[1:])
-        case inspect.DictType():
-            return _choices(kind.value_type, steps[1:])
-    return []
+    for each in alternatives(kind):
+        match each:
+            case inspect.LiteralType():
+                yield from map(str, each.values)
+            case inspect.StructType():
+                for field in each.fields:
+                    if [field.encode_name] == steps[:1]:
+                        yield from _choices(field.type, steps[1:])
+            case inspect.CollectionType():
+                yield from _choices(each.item_type, steps[1:])
+            case inspect.DictType():
+                yield from _choices(each.value_type, steps[1:])

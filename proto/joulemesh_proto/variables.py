@@ -4,7 +4,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -104,22 +104,9 @@ def _lay_in_list(tables: object, keys: list[str], name: str, text: str, shape: S
         _lay(table, shape(table, name), rest, name, text, None)
 
 
-def _kinds(annotation: object) -> Iterator[inspect.Type]:
-    def unwrapped(kind: inspect.Type) -> Iterator[inspect.Type]:
-        if isinstance(kind, inspect.Metadata):
-            yield from unwrapped(kind.type)
-        elif isinstance(kind, inspect.UnionType):
-            for each in kind.types:
-                yield from unwrapped(each)
-        else:
-            yield kind
-
-    return unwrapped(inspect.type_info(annotation))
-
-
 def _inner(annotation: object) -> inspect.Type | None:
     """The table, or the list of tables, that a key holds."""
-    for kind in _kinds(annotation):
+    for kind in settings.alternatives(inspect.type_info(annotation)):
         if isinstance(kind, inspect.StructType) or (
             isinstance(kind, inspect.ListType) and isinstance(kind.item_type, inspect.DictType)
         ):
@@ -133,7 +120,7 @@ def _value(text: str, annotation: Any, name: str) -> object:
         text.encode()
     except UnicodeEncodeError:
         raise InputError(f"{name} is not UTF-8 text") from None
-    kinds = list(_kinds(annotation))
+    kinds = settings.alternatives(inspect.type_info(annotation))
     listed = any(isinstance(kind, inspect.CollectionType) for kind in kinds)
     plain = any(isinstance(kind, inspect.StrType) for kind in kinds)
     tabular = _inner(annotation) or any(isinstance(kind, inspect.DictType) for kind in kinds)

@@ -12,9 +12,9 @@ from joulemesh_agent.sources.base import (
     SourceError,
 )
 from joulemesh_agent.sources.local_log import log_only
-from joulemesh_agent.sources.sysfs import PROC_ADVICE, contents
+from joulemesh_agent.sources.sysfs import PROC_ADVICE, contents, count
 from joulemesh_agent.sources.tool import Tool
-from joulemesh_agent.sources.traffic import Stream, Tally, count
+from joulemesh_agent.sources.traffic import Stream, Tally
 
 _MOUNTED = re.compile(r"^\S+ \S+ gpfs ", re.M)
 _ARGUMENTS = ("-s", "-p")

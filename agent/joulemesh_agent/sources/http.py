@@ -107,7 +107,6 @@ class Connection:
         self._max_bytes = max_bytes
         self._moved: dict[str, str] = {}
         self._wire: _Wire | None = None
-        self._http: http.client.HTTPConnection | None = None
 
     def request(
         self, method: str, target: str, headers: Mapping[str, str], body: bytes | None = None
@@ -135,7 +134,7 @@ class Connection:
     def close(self) -> None:
         if self._wire is not None:
             self._wire.socket.close()
-        self._wire = self._http = None
+        self._wire = None
 
     def _exchange(
         self, method: str, at: str, headers: Mapping[str, str], body: bytes | None, deadline: float
@@ -157,15 +156,13 @@ class Connection:
     def _send(
         self, method: str, at: str, headers: Mapping[str, str], body: bytes | None, deadline: float
     ) -> Response:
-        if self._wire is None or self._http is None:
-            self._wire = _Wire(self._connect(deadline))
-            self._http = http.client.HTTPConnection(self.origin.host, self.origin.port)
-            self._http.default_port = _PORTS[self.origin.scheme]
-            self._http.auto_open = 0
-            self._http.sock = self._wire
+        self._wire = self._wire or _Wire(self._connect(deadline))
         self._wire.deadline = deadline
-        self._http.request(method, at, body, headers)
-        with self._http.getresponse() as response:
+        exchange = http.client.HTTPConnection(self.origin.host, self.origin.port)
+        exchange.default_port = _PORTS[self.origin.scheme]
+        exchange.sock = self._wire
+        exchange.request(method, at, body, headers)
+        with exchange.getresponse() as response:
             content = bytearray()
             while block := response.read(_BLOCK):
                 content += block
@@ -215,7 +212,7 @@ class Connection:
         return f"{self.origin} gave no valid HTTP answer ({type(error).__name__}); check url"
 
 
-class _Wire:
+class _Wire(io.RawIOBase):
     """A socket as http.client sees it. A plain timeout would restart with every byte received."""
 
     def __init__(self, connected: socket.socket) -> None:
@@ -227,22 +224,17 @@ class _Wire:
         self.socket.sendall(data)
 
     def makefile(self, mode: str) -> io.BufferedReader:
-        return io.BufferedReader(_Reader(self))
-
-    def close(self) -> None:
-        """Does nothing: http.client calls this before the last body has been read."""
-
-
-class _Reader(io.RawIOBase):
-    def __init__(self, wire: _Wire) -> None:
-        self._wire = wire
+        return io.BufferedReader(self)
 
     def readable(self) -> bool:
         return True
 
     def readinto(self, buffer: Any) -> int:
-        self._wire.socket.settimeout(_left(self._wire.deadline))
-        return self._wire.socket.recv_into(buffer)
+        self.socket.settimeout(_left(self.deadline))
+        return self.socket.recv_into(buffer)
+
+    def close(self) -> None:
+        """Does nothing: http.client calls this before the last body has been read."""
 
 
 def _left(deadline: float) -> float:

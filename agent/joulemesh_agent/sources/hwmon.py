@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from joulemesh_agent.sources.amd_gpus import Gpu, GpuMeters, Probe, describe
 from joulemesh_agent.sources.base import AbsentError, Sample, SourceError, limit_label
-from joulemesh_agent.sources.sysfs import Attribute, SysfsConfig, SysfsSource, entries, peek
+from joulemesh_agent.sources.sysfs import Attribute, SysfsConfig, SysfsSource, count, entries, peek
 from joulemesh_proto.channels import POWER, UNSTATED, VIA_BMC, Channel
 
 # ACPI says "unknown" with all ones. Some firmware has only 16 bits of watts to fill.
@@ -125,16 +125,14 @@ def _grace(kind: str, socket: int) -> _Place:
 
 
 def _window_s(folder: str) -> float:
-    text = peek(f"{folder}/power1_average_interval")
-    known = text.isdecimal() and len(text) <= 10 and int(text) < _UNKNOWN
-    return int(text) / 1000 if known else 0.0
+    milliseconds = count(peek(f"{folder}/power1_average_interval")) or 0
+    return milliseconds / 1000 if milliseconds < _UNKNOWN else 0.0
 
 
 def _limit_w(folder: str) -> float | None:
     """Not `power1_cap` or `power1_max`, which users set."""
-    texts = (peek(f"{folder}/power1_{name}") for name in ("cap_max", "rated_max"))
-    stated = [int(text) / 1e6 for text in texts if text.isdecimal() and len(text) <= 20]
-    return max((watts for watts in stated if watts < _MAX_W), default=None)
+    stated = (count(peek(f"{folder}/power1_{name}")) for name in ("cap_max", "rated_max"))
+    return max((uw / 1e6 for uw in stated if uw and uw / 1e6 < _MAX_W), default=None)
 
 
 def _acpi_w(file: Attribute) -> float:

@@ -5,8 +5,8 @@ import re
 from collections.abc import Hashable
 
 from joulemesh_agent.sources.base import AbsentError, Sample, Seconds, Source, SourceError
-from joulemesh_agent.sources.sysfs import SysfsConfig, contents
-from joulemesh_agent.sources.traffic import UNREAD, Counts, Stream, Tally, count
+from joulemesh_agent.sources.sysfs import SysfsConfig, contents, count
+from joulemesh_agent.sources.traffic import UNREAD, Counts, Stream, Tally
 
 # A client's devices end in its mount's id, in hex. A server's end in the name of a target.
 _MOUNT = re.compile(r"(.+)-([0-9a-f]{8,})")

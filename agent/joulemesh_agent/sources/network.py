@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from joulemesh_agent.sources.base import AbsentError, Sample, SourceError
-from joulemesh_agent.sources.sysfs import SysfsConfig, SysfsSource, contents, entries, peek
-from joulemesh_agent.sources.traffic import Stream, Tally, count
+from joulemesh_agent.sources.sysfs import SysfsConfig, SysfsSource, contents, count, entries, peek
+from joulemesh_agent.sources.traffic import Stream, Tally
 
 _ARPHRD_ETHER = "1"
 # A switchdev representor repeats the traffic of the function that it stands for.

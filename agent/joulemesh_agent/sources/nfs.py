@@ -7,8 +7,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from joulemesh_agent.sources.base import AbsentError, Sample, Source, SourceConfig, SourceError
-from joulemesh_agent.sources.sysfs import PROC_ADVICE, contents
-from joulemesh_agent.sources.traffic import UNREAD, Counts, Stream, Tally, count
+from joulemesh_agent.sources.sysfs import PROC_ADVICE, contents, count
+from joulemesh_agent.sources.traffic import UNREAD, Counts, Stream, Tally
 
 _MOUNT = re.compile(r"^device (\S+) mounted on (\S+) with fstype nfs4?(?: .*)?$((?:\n\t.*)*)", re.M)
 _AGE = re.compile(r"^\tage:\s+(\d+)", re.M)

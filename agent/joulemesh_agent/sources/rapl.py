@@ -10,6 +10,7 @@ from joulemesh_agent.sources.sysfs import (
     DeniedError,
     SysfsConfig,
     SysfsSource,
+    count,
     entries,
     peek,
 )
@@ -75,17 +76,17 @@ class RaplSource(SysfsSource):
 
     def _mirrors(self, zone: str, first: str) -> bool:
         """Some kernels list each die of an AMD package with the whole package's counter."""
-        texts = [peek(f"{self._root}/{each}/energy_uj") for each in (first, zone, first)]
-        if not all(text.isdecimal() for text in texts):
+        before, value, after = (
+            count(peek(f"{self._root}/{each}/energy_uj")) for each in (first, zone, first)
+        )
+        if before is None or value is None or after is None:
             return False
-        before, value, after = map(int, texts)
         return before <= value <= after if before <= after else not after < value < before
 
     def _add(
         self, zone: str, part: str, boundary: str, within: str = "", *, package: bool = False
     ) -> None:
-        text = peek(f"{self._root}/{zone}/max_energy_range_uj")
-        known = text.isdecimal() and _LEAST_RANGE_UJ <= int(text) < _MAX_UJ
+        range_uj = count(peek(f"{self._root}/{zone}/max_energy_range_uj")) or 0
         channel = Channel(
             device=self.device,
             name=part,
@@ -97,7 +98,7 @@ class RaplSource(SysfsSource):
             meter="rapl",
             labels=(("refresh_s", "0.001"),),
             # Without a range, a report estimates the interval in which the counter fell.
-            wrap=int(text) / 1e6 if known else 0.0,
+            wrap=range_uj / 1e6 if _LEAST_RANGE_UJ <= range_uj < _MAX_UJ else 0.0,
         )
         self._zones.append(_Zone(channel, self._keep(f"{self._root}/{zone}/energy_uj"), package))
 

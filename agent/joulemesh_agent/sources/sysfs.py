@@ -42,8 +42,8 @@ class Attribute:
         text = self.text()
         words = text.split()
         shaped = words[1:2] == [unit] if unit else len(words) == 1
-        if shaped and words[0].isdecimal() and len(words[0]) <= 20:
-            return int(words[0])
+        if shaped and (number := count(words[0])) is not None:
+            return number
         raise SourceError(f"{self.path} holds {text[:40]!r}, which is no reading")
 
     def close(self) -> None:
@@ -76,12 +76,23 @@ def entries(folder: str) -> list[str]:
 def contents(path: str | os.PathLike[str], advice: str) -> str | None:
     """The whole text of a file; None if there is none. `advice` is for any other failure."""
     try:
-        with open(path, "rb", buffering=0) as file:
-            return file.read().decode(errors="replace")
+        # Not `open`, whose extra system calls add up over many small files.
+        descriptor = os.open(path, os.O_RDONLY)
+        try:
+            blocks = iter(lambda: os.read(descriptor, 1 << 16), b"")
+            return b"".join(blocks).decode(errors="replace")
+        finally:
+            os.close(descriptor)
     except FileNotFoundError:
         return None
     except OSError as error:
         raise SourceError(f"cannot read {path}: {error.strerror}; {advice}") from None
+
+
+def count(text: str) -> int | None:
+    """The unsigned 64-bit number in `text`, if that is what it holds."""
+    text = text.strip()
+    return int(text) if text.isascii() and text.isdecimal() and len(text) <= 20 else None
 
 
 def peek(path: str | os.PathLike[str]) -> str:

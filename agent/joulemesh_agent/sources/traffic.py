@@ -38,12 +38,6 @@ class _Part:
     channels: tuple[Channel, ...] = ()
 
 
-def count(text: str) -> int | None:
-    """The unsigned 64-bit number in `text`, if that is what it holds."""
-    text = text.strip()
-    return int(text) if text.isascii() and text.isdecimal() and len(text) <= 20 else None
-
-
 def part_name(name: str) -> str:
     """Valid UTF-8, and short enough for a channel."""
     name = name.encode(errors="replace").decode()

@@ -216,7 +216,7 @@ def test_bad_settings(monkeypatch, keys, said):
 
 
 def test_pysnmp_is_loaded_only_to_read():
-    code = "import sys, joulemesh_agent.sources.snmp; sys.exit('pysnmp' in sys.modules)"
+    code = "import sys, joulemesh_agent.sources.snmp.source; sys.exit('pysnmp' in sys.modules)"
     assert subprocess.run([sys.executable, "-c", code]).returncode == 0
 
 

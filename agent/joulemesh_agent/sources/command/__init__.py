@@ -80,7 +80,7 @@ class CommandSource(Source[CommandConfig]):
 
     def read(self, *, edge: bool) -> Sample:
         """Waits for a new reading; at an edge, for one of each channel that lies after the edge."""
-        config, self.problem = self.config, ""
+        config = self.config
         if self._supervisor is None:
             self._heard_ns = dict.fromkeys(self._channels, time.monotonic_ns())
             silence_s = max(_SHORTEST_SILENCE_S, 10 * config.timeout_s)

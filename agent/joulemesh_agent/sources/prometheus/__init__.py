@@ -72,10 +72,7 @@ class PrometheusSource(Source[PrometheusConfig]):
         self._customs = [self._custom(n, metric) for n, metric in enumerate(config.metrics, 1)]
         if twice := clash(self.promised()):
             raise InputError(f"metrics: {twice}")
-        self._presets: list[Preset] = []
-        self._picker = Picker(name for custom in self._customs for name in custom.names)
-        if len(self._choices) == 1:
-            self._adopt(self._choices)
+        self._adopt(self._choices if len(self._choices) == 1 else [])
         own = [self.device] if config.preset or not config.metrics else []
         own += [
             metric.device or self.device for metric in config.metrics if not metric.device_label
@@ -93,7 +90,6 @@ class PrometheusSource(Source[PrometheusConfig]):
         return f"{self.name} of {self.device}"
 
     def read(self, *, edge: bool) -> Sample:
-        self.problem = ""
         response = self._fetch()
         try:
             sample = self._interpret(response.body, response.now_s())
