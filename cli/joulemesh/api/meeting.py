@@ -12,6 +12,7 @@ from pathlib import Path
 from joulemesh.api.launchers import Rank
 from joulemesh.marks import journal
 from joulemesh.marks.journal import Journal
+from joulemesh.measuring import scratch
 from joulemesh.slurm import allocation
 
 _MOST_HELPERS = 1000
@@ -83,12 +84,7 @@ class Seat:
 
 
 def has_helper(of: Journal) -> bool:
-    try:
-        with (of.folder / "helper").open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return isinstance(error, BlockingIOError)
-    return False
+    return scratch.is_held(of.folder / "helper")
 
 
 def is_attended(of: Journal) -> bool:

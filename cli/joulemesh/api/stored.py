@@ -36,7 +36,5 @@ def edit(
 
 
 def _ask(action: str, words: list[str]) -> list[dict[str, Any]]:
-    listed: list[dict[str, Any]] = json.loads(calling.answer({"do": action, "words": words}))[
-        "runs"
-    ]
-    return listed
+    answer = calling.answer({"do": action, "words": words})
+    return list(json.loads(answer)["runs"])

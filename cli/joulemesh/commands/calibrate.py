@@ -107,10 +107,7 @@ def _loads(texts: tuple[str, ...], zone: tzinfo | None) -> dict[str, Window]:
                 f"--load: {text!r} is not NAME=START/END; write"
                 " idle=2026-01-05T10:00Z/2026-01-05T10:05Z"
             )
-        start, end = (parsing.unix_ns(time, "--load", zone) for time in times.split("/"))
         if name in windows:
             raise InputError(f"--load: {name} is given twice")
-        if end <= start:
-            raise InputError(f"--load: {name} must end after it starts")
-        windows[name] = start, end
+        windows[name] = parsing.interval_ns(times, "--load", zone)
     return windows

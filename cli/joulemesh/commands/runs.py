@@ -14,7 +14,7 @@ from joulemesh.measuring.gpu_choice import parse_gpus
 from joulemesh.options import common, parsing
 from joulemesh.options import selection as selecting
 from joulemesh.options.common import Stated
-from joulemesh.options.declaring import Commands, argument, option
+from joulemesh.options.declaring import Commands, argument, group, option
 from joulemesh.terminal import listing
 from joulemesh.terminal.output import Output, say
 from joulemesh_collector.render.runs import runs_json
@@ -23,8 +23,9 @@ from joulemesh_proto import nodeset
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import marks_pb2, runs_pb2
 
-_nodes = option("SET", "Its devices: n1,n2 or n[01-64].", required=True)
-_gpus = option("LIST", "Its own GPUs: indices or UUIDs.")
+_Opening = tuple[marks_pb2.RunOpened, dict[str, float]]
+"""With the run's work."""
+
 _exit_status = option(
     "N",
     "Its job's, or minus the signal. Unless it is 0, --work was not done and is left out.",
@@ -38,15 +39,20 @@ def command() -> None:
 
 
 def _opening(
-    name: str, nodes: str, gpus: str | None, labels: dict[str, str], stated: Stated
-) -> marks_pb2.RunOpened:
-    return marks_pb2.RunOpened(
+    name: str = argument(),
+    nodes: str = option("SET", "Its devices: n1,n2 or n[01-64].", required=True),
+    gpus: str | None = option("LIST", "Its own GPUs: indices or UUIDs."),
+    labels: dict[str, str] = common.label,
+    stated: Stated = common.stated,
+) -> _Opening:
+    opened = marks_pb2.RunOpened(
         name=name,
         labels=labels,
         devices=nodeset.expand(nodes),
         gpus=parse_gpus(gpus or ""),
         system_json=stated.system.to_json(),
     )
+    return opened, stated.work
 
 
 def _done(verb: str, output: Output, *runs: runs_pb2.RunInfo) -> None:
@@ -62,18 +68,14 @@ def _done(verb: str, output: Output, *runs: runs_pb2.RunInfo) -> None:
 
 @command.command()
 def start(
-    name: str = argument(),
-    nodes: str = _nodes,
-    gpus: str | None = _gpus,
-    labels: dict[str, str] = common.label,
-    stated: Stated = common.stated,
+    opening: _Opening = group(_opening),
     place: Place = common.stored_place,
     output: Output = common.output,
 ) -> None:
     """Start a run now, and print its id."""
+    opened, work = opening
     request = runs_pb2.StartRunRequest(
-        run=common.with_factors_of(_opening(name, nodes, gpus, labels, stated), time.time_ns()),
-        work=stated.work,
+        run=common.with_factors_of(opened, time.time_ns()), work=work
     )
     with place.open() as backend:
         _done("started", output, backend.start(request))
@@ -106,8 +108,7 @@ def stop(
 
 @command.command()
 def add(
-    name: str = argument(),
-    nodes: str = _nodes,
+    opening: _Opening = group(_opening),
     start: str | None = option(
         "T", "In ISO 8601, by the collector's clock, or with --log its node's."
     ),
@@ -120,25 +121,22 @@ def add(
         "The zone of times that have none; else local, or the log node's."
     ),
     exit_status: int | None = _exit_status,
-    gpus: str | None = _gpus,
-    labels: dict[str, str] = common.label,
-    stated: Stated = common.stated,
     place: Place = common.stored_place,
     output: Output = common.output,
 ) -> None:
     """Record a run after the fact, and print its id. A log with several runs adds each."""
-    opened = _opening(name, nodes, gpus, labels, stated)
+    opened, work = opening
     if log is not None:
         if exit_status is not None:
             raise InputError("--exit-status is of a whole command; leave it out with --log")
         if not log_node and len(opened.devices) != 1:
             raise InputError(
-                f"the log's times are on one node's clock; name which of {nodes} wrote it with"
-                " --log-node"
+                f"the log's times are on one node's clock; name which of"
+                f" {nodeset.fold(opened.devices)} wrote it with --log-node"
             )
         logged = BenchmarkLog(log, log_node or opened.devices[0], timezone)
         with place.open(existing=True) as backend:
-            _done("added", output, *logged.add(backend, opened, stated.work, start, end))
+            _done("added", output, *logged.add(backend, opened, work, start, end))
         return
     if start is None or end is None or log_node:
         raise InputError("give the run either --start and --end, or --log and perhaps --log-node")
@@ -148,7 +146,7 @@ def add(
         run=common.with_factors_of(opened, start_ns, end_ns),
         start_ns=start_ns,
         end_ns=end_ns,
-        work=stated.work,
+        work=work,
         closed=marks_pb2.RunClosed(exit_status=exit_status),
     )
     with place.open() as backend:

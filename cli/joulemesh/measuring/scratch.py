@@ -1,5 +1,6 @@
 """A user's own folder in a place that all share, where the processes of a job meet."""
 
+import fcntl
 import os
 import shutil
 import time
@@ -22,3 +23,13 @@ def clear_old(folder: Path) -> None:
         with suppress(OSError):
             if old.stat().st_mtime < time.time() - _KEPT_S:
                 shutil.rmtree(old)
+
+
+def is_held(lock: Path) -> bool:
+    """Whether a process has an exclusive `flock` on that file."""
+    try:
+        with lock.open() as file:
+            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False

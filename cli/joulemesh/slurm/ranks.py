@@ -51,7 +51,7 @@ class Ranks:
         """Or the beginning of this rank's work would go unmeasured."""
         if self._folder:
             leader, deadline = self._folder / f"{self._turn}.leader", time.monotonic() + _START_S
-            _wait(lambda: _is_free(leader) or time.monotonic() > deadline)
+            _wait(lambda: not scratch.is_held(leader) or time.monotonic() > deadline)
 
     def finish(self, *, wait: bool) -> None:
         """Wait until this node's other ranks have ended their commands, or a signal ends the step."""
@@ -59,7 +59,7 @@ class Ranks:
             os.close(self._own)
 
             def ended() -> bool:
-                return all(map(_is_free, folder.glob(f"{self._turn}.rank-*")))
+                return not any(map(scratch.is_held, folder.glob(f"{self._turn}.rank-*")))
 
             _wait(lambda: not wait or ended())
             if not ended():
@@ -93,15 +93,6 @@ def _create_locked(path: Path) -> int | None:
     finally:
         os.unlink(draft)
     return descriptor
-
-
-def _is_free(path: Path) -> bool:
-    try:
-        with path.open() as file:
-            fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
-    except OSError as error:
-        return not isinstance(error, BlockingIOError)
-    return True
 
 
 def _wait(done: Callable[[], bool]) -> None:

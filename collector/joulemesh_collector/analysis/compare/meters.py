@@ -52,7 +52,7 @@ def uncancelled(a: Sequence[RunReport], b: Sequence[RunReport]) -> dict[str, flo
         # A power file names its device, so one meter may go by another name in each run.
         first, second = _means(a, by_name=False), _means(b, by_name=False)
     left = {"meter": 0.0, "extrapolation": 0.0, "declared": 0.0}
-    for key in first.keys() | second.keys():
+    for key in first | second:
         (error_a, watts_a), (error_b, watts_b) = (m.get(key, (0.0, 0.0)) for m in (first, second))
         offset = 0.0
         if max(watts_a, watts_b):

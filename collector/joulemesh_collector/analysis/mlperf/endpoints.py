@@ -3,23 +3,13 @@
 from collections.abc import Sequence
 
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.report import RunReport, SuiteFigures
+from joulemesh_collector.model.report import SuiteFigures
 from joulemesh_collector.model.run import Run
-
-METHOD = "mean"
 
 
 def run_figures(run: Run) -> SuiteFigures | None:
     stated = run.facts.benchmark
     return dict(stated.figures) if stated and stated.suite == "endpoints" else None
-
-
-def explain(run: Run, report: RunReport) -> list[Finding]:
-    return []
-
-
-def kept(runs: Sequence[Run]) -> list[Run] | None:
-    return None
 
 
 def score(runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]:

@@ -7,7 +7,6 @@ from joulemesh_collector.model.report import RunReport, SuiteFigures
 from joulemesh_collector.model.run import BenchmarkFacts, Run
 from joulemesh_proto import nodeset
 
-METHOD = "mean"
 _TOLERANCE = 0.01
 _INFERRED_STREAMS = 8
 
@@ -70,10 +69,6 @@ def explain(run: Run, report: RunReport) -> list[Finding]:
         )
         return [Finding("mlperf_difference", "warning", message)]
     return [Finding("mlperf_difference", "info", f"{seen}. Say which of the two you quote.")]
-
-
-def kept(runs: Sequence[Run]) -> list[Run] | None:
-    return None
 
 
 def score(runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]:

@@ -4,10 +4,8 @@ from collections.abc import Sequence
 from statistics import fmean
 
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.report import RunReport, SuiteFigures
+from joulemesh_collector.model.report import SuiteFigures
 from joulemesh_collector.model.run import BenchmarkFacts, Run
-
-METHOD = "mean"
 
 # By a figure that tells the workload: those that are averaged, and over how many runs.
 _AVERAGED = {
@@ -24,11 +22,6 @@ def run_figures(run: Run) -> SuiteFigures | None:
     if (facts := _facts(run)) is None:
         return None
     return {key: value for key, value in facts.figures.items() if key not in ("result", "warm_up")}
-
-
-def explain(run: Run, report: RunReport) -> list[Finding]:
-    """The suite has no arithmetic on power that could differ from ours."""
-    return []
 
 
 def kept(runs: Sequence[Run]) -> list[Run] | None:

@@ -1,7 +1,7 @@
 """The table of benchmark suites that have an arithmetic of their own."""
 
-from collections.abc import Sequence
-from typing import Protocol
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 from joulemesh_collector.analysis.mlperf import endpoints, inference, storage, training
 from joulemesh_collector.model.finding import Finding
@@ -9,34 +9,33 @@ from joulemesh_collector.model.report import RunReport, SuiteFigures
 from joulemesh_collector.model.run import Run
 
 
-class Suite(Protocol):
-    """A module. Each function gives nothing for runs of other suites."""
+class Suite(NamedTuple):
+    """Each function gives nothing for runs of other suites."""
 
-    METHOD: str
+    run_figures: Callable[[Run], SuiteFigures | None]
+    score: Callable[[Sequence[Run]], tuple[SuiteFigures | None, list[Finding]]]
+    explain: Callable[[Run, RunReport], list[Finding]] = lambda run, report: []
+    """Why its arithmetic on power, if it has one, differs from the report."""
+    kept: Callable[[Sequence[Run]], list[Run] | None] = lambda runs: None
+    """The runs that the suite averages; None for all."""
+    method: str = "mean"
     """What `kept` is called in a summary."""
-
-    def run_figures(self, run: Run) -> SuiteFigures | None: ...
-
-    def explain(self, run: Run, report: RunReport) -> list[Finding]: ...
-
-    def kept(self, runs: Sequence[Run]) -> list[Run] | None:
-        """The runs that the suite averages; None for all."""
-
-    def score(self, runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]: ...
 
 
 SUITES: dict[str | None, Suite] = {
-    "training": training,
-    "storage": storage,
-    "inference": inference,
-    "endpoints": endpoints,
+    "training": Suite(
+        training.run_figures, training.score, training.explain, training.kept, "olympic"
+    ),
+    "storage": Suite(storage.run_figures, storage.score, kept=storage.kept),
+    "inference": Suite(inference.run_figures, inference.score, inference.explain),
+    "endpoints": Suite(endpoints.run_figures, endpoints.score),
 }
 WITH_REPEATS = ("training", "storage", "inference")
 """Their logs tell which runs are of one workload."""
 
 
 def of(run: Run) -> Suite:
-    return SUITES.get(run.facts.suite_name, training)
+    return SUITES.get(run.facts.suite_name, SUITES["training"])
 
 
 def score(runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]:

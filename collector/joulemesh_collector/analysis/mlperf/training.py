@@ -9,7 +9,6 @@ from joulemesh_collector.model.report import DeviceReport, RunReport, SuiteFigur
 from joulemesh_collector.model.run import OfficialShare, Run, TrainingFacts
 from joulemesh_proto import nodeset
 
-METHOD = "olympic"
 _TOLERANCE = 0.01
 # Causes below this share of the figure go into the remainder.
 _NOTICEABLE = 0.0005

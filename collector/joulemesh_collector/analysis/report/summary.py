@@ -33,10 +33,8 @@ def summarize(runs: Sequence[Run], reports: Sequence[RunReport]) -> tuple[Summar
     method = "mean"
     if kept := suites.of(runs[0]).kept(runs):
         ids = {run.id for run in kept}
-        method, reports = (
-            suites.of(runs[0]).METHOD,
-            [report for report in reports if report.id in ids],
-        )
+        method = suites.of(runs[0]).method
+        reports = [report for report in reports if report.id in ids]
     summary = Summary(
         method=method,
         runs=[report.id for report in reports],
