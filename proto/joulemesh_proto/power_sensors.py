@@ -10,6 +10,9 @@ from collections.abc import Sequence
 
 import msgspec
 
+UNKNOWN_W = 0xFFFF
+"""All ones mean "unknown", in 16 bits of watts or 32 of milliwatts."""
+
 SUPPLY_ENTITY = 0x0A
 # Processor, disk, memory module, processor module, add-in card, processor board, drive bay,
 # fan, cooling unit, memory device, DCMI's processor (IPMI 2.0, table 43-13).

@@ -189,7 +189,7 @@ SAMPLES = {
     },
     "hpl": lambda: {"HPL.out": HPL},
     "bundle": bundle_parts,
-    "lone_power_log": lambda: {"n1.txt": training_logs.power_log(end=5, conversion_eff=0.9)},
+    "power_log": lambda: {"n1.txt": training_logs.power_log(end=5, conversion_eff=0.9)},
     "prometheus": prometheus,
     "dcmi": lambda: {
         "n1.log": "".join(

@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from joulemesh_collector.formats import text
-from joulemesh_collector.formats.mlperf.training import lone_power_log
+from joulemesh_collector.formats.mlperf.training import power_log
 from joulemesh_collector.formats.power import dcmi, nvidia_smi, prometheus, ptdaemon
 from joulemesh_collector.formats.power.table import csv_file, workbook
 from joulemesh_collector.formats.power.tools import (
@@ -19,7 +19,7 @@ from joulemesh_collector.formats.power_file import FileOptions, PowerFile, Power
 from joulemesh_proto.errors import InputError
 
 FORMATS: tuple[PowerFormat, ...] = (
-    lone_power_log,
+    power_log,
     prometheus,
     dcmi,
     ptdaemon,

@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Iterator
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Self
 from urllib.parse import urlsplit
 
@@ -28,37 +28,29 @@ class Server(Endpoint):
         return replace(server, url=f"{parts.scheme}://{parts.netloc}{prefix}")
 
 
-@dataclass(frozen=True)
-class Page:
-    """An answer in JSON. Its own samples are those after `after_s`, up to and with `until_s`."""
+def pages(
+    server: Server, selector: str, after_s: int, until_s: int
+) -> Iterator[tuple[str, int, int]]:
+    """Answers in JSON, each with the times after which and up to which its samples are its own.
 
-    text: str
-    after_s: int
-    until_s: int
-
-
-class _TooManySamplesError(Exception):
-    pass
-
-
-def pages(server: Server, selector: str, after_s: int, until_s: int) -> Iterator[Page]:
-    """Instant queries of a range, since query_range would repeat stale samples across gaps."""
+    They are instant queries of a range, since query_range would repeat stale samples across gaps.
+    """
     length_s = PAGE_S
     while after_s < until_s:
         end_s = min(after_s + length_s, until_s)
         # Prometheus 2 takes in the start of a range, and 3 leaves it out, so each page asks for more.
         query = f"{selector}[{end_s - after_s + 1}s]"
-        try:
-            yield Page(_ask(server, query, end_s), after_s, end_s)
+        if answer := _ask(server, query, end_s):
+            yield answer, after_s, end_s
             after_s = end_s
-        except _TooManySamplesError:
-            if not (length_s := (end_s - after_s) // 2):
-                raise InputError(
-                    f"{server.url} has more series of {selector} than it will send; narrow --query"
-                ) from None
+        elif not (length_s := (end_s - after_s) // 2):
+            raise InputError(
+                f"{server.url} has more series of {selector} than it will send; narrow --query"
+            )
 
 
-def _ask(server: Server, query: str, time_s: int) -> str:
+def _ask(server: Server, query: str, time_s: int) -> str | None:
+    """None if that is too many samples for the server."""
     status, text = _get(server, {"query": query, "time": time_s})
     if status == 200 and re.match(r'\s*\{\s*"(status|data)"', text):
         return text
@@ -77,7 +69,7 @@ def _ask(server: Server, query: str, time_s: int) -> str:
             f"{server.url} gave {seen} (HTTP {status}); check the URL, with its path prefix"
         ) from None
     if "too many samples" in said:
-        raise _TooManySamplesError
+        return None
     advice = (
         '--query takes a plain selector, such as metric{instance=~"n01.*"} or {"dotted.name"}'
         if status == 400

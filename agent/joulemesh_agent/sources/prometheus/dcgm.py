@@ -9,31 +9,23 @@ from typing import Any
 from joulemesh_agent.sources.prometheus.page import Labels, Page
 from joulemesh_agent.sources.prometheus.reader import Preset, Readings
 from joulemesh_agent.sources.sysfs import peek
-from joulemesh_proto import gpu_lists
+from joulemesh_proto import exporters, gpu_lists
 from joulemesh_proto.channels import ENERGY, POWER, UTILIZATION, Channel
+from joulemesh_proto.exporters import BLANK, BLANK_32, GPU_MILLIJOULES, GPU_WATTS
 from joulemesh_proto.nvidia import SUPERCHIP, CounterScope
 
-_WATTS = "DCGM_FI_DEV_POWER_USAGE"
-_MILLIJOULES = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"
 _PERCENT = "DCGM_FI_DEV_GPU_UTIL"
-# DCGM's blank values begin at 0x7ffffff0 for 32 bits, at 2^47 for floats, and higher for 64 bits.
-_BLANK_32 = range(0x7FFFFFF0, 0x80000000)
-_BLANK = 2**47
-_HIGHEST_W = 10_000
 _LEAST_AGE_S = 1.0
 _DRIVER = "/proc/driver/nvidia/gpus"
-CAVEAT = (
-    "GPUs were read through dcgm-exporter, whose values can be as old as its collect interval "
-    "(30 s unless set), so the run's edges are uncertain by that much. The nvml source has no such lag."
-)
+CAVEAT = f"{exporters.DCGM_LAG} The nvml source has no such lag."
 
 
 class DcgmExporter(Preset):
     """The exporter repeats its values until it collects again. A repeat is no new reading."""
 
     prefix = "DCGM_"
-    names = (_WATTS, _MILLIJOULES, _PERCENT)
-    advice = f"add {_WATTS} to the exporter's counters file"
+    names = (GPU_WATTS, GPU_MILLIJOULES, _PERCENT)
+    advice = f"add {GPU_WATTS} to the exporter's counters file"
 
     def __init__(self, source: str, device: str) -> None:
         super().__init__(source, device)
@@ -59,7 +51,7 @@ class DcgmExporter(Preset):
                 # Each MIG slice and each pod repeats the whole GPU, read moments apart.
                 if (value := _si(metric, row.value)) is not None:
                     kept = values[uuid].setdefault(metric, value)
-                    values[uuid][metric] = max(kept, value) if metric == _MILLIJOULES else kept
+                    values[uuid][metric] = max(kept, value) if metric == GPU_MILLIJOULES else kept
         before_s, self._read_s = self._read_s, time.monotonic()
         for uuid, channels in self._channels.items():
             if not values[uuid].keys() - {_PERCENT}:
@@ -67,17 +59,19 @@ class DcgmExporter(Preset):
             fresh = self._fresh(uuid, values[uuid])
             used = list(channels)
             if (scope := self._scopes.get(uuid)) and scope.verdict != "gpu":
-                used = [metric for metric in used if metric != _MILLIJOULES]
+                used = [metric for metric in used if metric != GPU_MILLIJOULES]
                 age_s = max(_LEAST_AGE_S, self._read_s - before_s)
-                scope.add(self._read_s, fresh.get(_MILLIJOULES), fresh.get(_WATTS), None, age_s)
+                scope.add(
+                    self._read_s, fresh.get(GPU_MILLIJOULES), fresh.get(GPU_WATTS), None, age_s
+                )
             yield from ((channels[metric], fresh.get(metric)) for metric in used)
 
     def _fresh(self, uuid: str, now: dict[str, float]) -> dict[str, float]:
         before, self._last[uuid] = self._last.get(uuid, {}), now
         fresh = {} if now == before else dict(now)
         # A count is placed in time only by seeing it move. The first may be a whole interval old.
-        if before.get(_MILLIJOULES) in (None, now.get(_MILLIJOULES)):
-            fresh.pop(_MILLIJOULES, None)
+        if before.get(GPU_MILLIJOULES) in (None, now.get(GPU_MILLIJOULES)):
+            fresh.pop(GPU_MILLIJOULES, None)
         return fresh
 
     def _channel(self, metric: str, uuid: str, said: Labels) -> Channel:
@@ -100,9 +94,9 @@ class DcgmExporter(Preset):
             "meter": f"{self.source}/dcgm",
             "labels": tuple((key, value) for key, value in labels.items() if value),
         }
-        if metric == _MILLIJOULES:
+        if metric == GPU_MILLIJOULES:
             return self.channel(name, quantity=ENERGY, kind="counter", **place)
-        quantity = POWER if metric == _WATTS else UTILIZATION
+        quantity = POWER if metric == GPU_WATTS else UTILIZATION
         return self.channel(f"{name}.{quantity}", quantity=quantity, kind="instant", **place)
 
 
@@ -117,8 +111,8 @@ def _device_file(uuid: str) -> str | None:
 def _si(metric: str, value: float | None) -> float | None:
     if value is None:
         return None
-    if metric == _WATTS:
-        return value if 0 < value < _HIGHEST_W else None
+    if metric == GPU_WATTS:
+        return value if 0 < value < exporters.HIGHEST_GPU_W else None
     if metric == _PERCENT:
         return value / 100 if 0 <= value <= 100 else None
-    return value / 1000 if 0 < value < _BLANK and int(value) not in _BLANK_32 else None
+    return value / 1000 if 0 < value < BLANK and int(value) not in BLANK_32 else None

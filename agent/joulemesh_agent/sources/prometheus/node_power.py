@@ -1,24 +1,16 @@
 """The ACPI power meter and RAPL, as node-exporter shows them."""
 
-import re
 from collections.abc import Iterator
 from typing import NamedTuple
 
 from joulemesh_agent.sources.prometheus.page import Page, Row
 from joulemesh_agent.sources.prometheus.reader import Preset, Readings
+from joulemesh_proto import exporters
 from joulemesh_proto.channels import ENERGY, POWER, UNSTATED, VIA_BMC, Channel
+from joulemesh_proto.exporters import HWMON, HWMON_CHIPS, HWMON_WINDOW, RAPL_DIE, UNAME
+from joulemesh_proto.power_sensors import UNKNOWN_W
 
-_AVERAGE = "node_hwmon_power_average_watt"
-_WINDOW = "node_hwmon_power_average_interval_seconds"
-_CHIPS = "node_hwmon_chip_names"
-_UNAME = "node_uname_info"
-_RAPL = re.compile(r"node_rapl_(?:(\w+)_)?joules_total")
 _ACPI_ID = "acpi000d"
-# All ones mean "unknown", in 16 bits of watts or 32 of milliwatts.
-_UNKNOWN_W = 0xFFFF
-_DIE = re.compile(r"package_(\d+)_die")
-# Two reads of one counter in one scrape differ by less. Counters run to about 262,000 J.
-_MIRROR_J = 50
 NESTED = (
     "node-exporter does not say what an ACPI power meter encloses, and this node's may be parts, "
     "as on Grace. Only the largest was read, so the node drew more. The hwmon source tells them apart."
@@ -33,7 +25,7 @@ class _Zone(NamedTuple):
 
 
 class NodePower(Preset):
-    names: tuple[str, ...] = (_AVERAGE, _WINDOW, _CHIPS, _UNAME, r"node_rapl_\w*joules_total")
+    names: tuple[str, ...] = (HWMON, HWMON_WINDOW, HWMON_CHIPS, UNAME, r"node_rapl_\w*joules_total")
 
     def __init__(self, source: str, device: str) -> None:
         super().__init__(source, device)
@@ -53,13 +45,15 @@ class NodePower(Preset):
 
     def _acpi(self, page: Page) -> Readings:
         # amdgpu and other chips use the same metric for their own part.
-        named = (r for r in page.get(_CHIPS, ()) if r.labels.get("chip_name") == "power_meter")
+        named = (r for r in page.get(HWMON_CHIPS, ()) if r.labels.get("chip_name") == "power_meter")
         chips = {row.labels.get("chip", "") for row in named}
-        every = {row.labels.get("chip", "") for m in (_CHIPS, _AVERAGE) for row in page.get(m, ())}
+        every = {
+            row.labels.get("chip", "") for m in (HWMON_CHIPS, HWMON) for row in page.get(m, ())
+        }
         self._acpi_chips |= chips | {chip for chip in every if _ACPI_ID in chip.lower()}
-        rows = [row for row in page.get(_AVERAGE, ()) if row.labels.get("chip") in self._acpi_chips]
-        live = {row.key: row for row in rows if row.value and 0 < row.value < _UNKNOWN_W}
-        on_arm = any(row.labels.get("machine") == "aarch64" for row in page.get(_UNAME, ()))
+        rows = [row for row in page.get(HWMON, ()) if row.labels.get("chip") in self._acpi_chips]
+        live = {row.key: row for row in rows if row.value and 0 < row.value < UNKNOWN_W}
+        on_arm = any(row.labels.get("machine") == "aarch64" for row in page.get(UNAME, ()))
         whole = len(self._acpi_chips) == 1 and not on_arm
         if live and (self._meter is None or (self._meter[1].encloses_device and not whole)):
             largest = max(live.values(), key=lambda row: row.value or 0.0)
@@ -71,7 +65,9 @@ class NodePower(Preset):
             yield channel, live[first.key].value if first.key in live else None
 
     def _acpi_channel(self, page: Page, meter: Row, *, whole: bool) -> Channel:
-        window_s = next((row.value for row in page.get(_WINDOW, ()) if row.key == meter.key), None)
+        window_s = next(
+            (row.value for row in page.get(HWMON_WINDOW, ()) if row.key == meter.key), None
+        )
         return self.channel(
             "acpi" if whole else "acpi.largest",
             quantity=POWER,
@@ -107,12 +103,12 @@ class NodePower(Preset):
         elif zone.kind == "dram":
             package = self._parts.get(zone.folder.rpartition(":")[0], f"cpu{zone.number}")
             part = package and f"{package}.dram"
-        elif die := _DIE.fullmatch(zone.kind):
+        elif die := RAPL_DIE.fullmatch(zone.kind):
             # Some kernels list each die of an AMD package with the whole package's counter.
             mirrored = any(
                 other.kind == zone.kind
                 and self._parts.get(other.folder)
-                and abs((other.joules or 0) - (zone.joules or 0)) < _MIRROR_J
+                and abs((other.joules or 0) - (zone.joules or 0)) < exporters.MIRROR_J
                 for other in zones
             )
             part = "" if mirrored else f"cpu{die[1]}.die{zone.number}"
@@ -123,14 +119,10 @@ class NodePower(Preset):
 
 def _zones(page: Page) -> Iterator[_Zone]:
     """Without core and uncore, which lie inside their package."""
-    for metric in filter(None, map(_RAPL.fullmatch, page)):
-        for row in page[metric[0]]:
-            kind = (metric[1] or row.labels.get("rapl_zone", "")).replace("-", "_")
-            index = row.labels.get("index", "0")
-            # The last digit of a zone's name is taken for its index only if it stands alone.
-            if numbered := re.fullmatch(r"(package(?:_\d+_die)?)_(\d+)", kind):
-                kind, index = numbered.groups()
+    for metric in filter(exporters.RAPL.fullmatch, page):
+        for row in page[metric]:
+            kind, index = exporters.rapl_zone(metric, row.labels)
             # Early versions give no path.
             folder = row.labels.get("path", f"{kind}{index}").rpartition("/")[2]
-            if kind in ("package", "dram", "psys") or _DIE.fullmatch(kind):
+            if kind in ("package", "dram", "psys") or RAPL_DIE.fullmatch(kind):
                 yield _Zone(folder, kind, index, row.value if (row.value or 0) > 0 else None)

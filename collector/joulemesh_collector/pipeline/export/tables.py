@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from msgspec import structs
 from numpy.typing import NDArray
 
 from joulemesh_collector.analysis.accounting import counted_power
@@ -118,17 +119,10 @@ def _rows(streamed: Streamed) -> Iterator[_Rows]:
         in_total = counted_power.series_of(account) if account.counts else []
         for series in account.device.series:
             trace, channel = series.trace, series.channel
-            cells: dict[str, _Cell] = {
+            cells: dict[str, _Cell] = structs.asdict(channel) | {
                 "unit": UNITS.get(channel.quantity) or channel.label("unit") or "",
-                "device": channel.device,
                 "role": account.device.role,
                 "channel": channel.name,
-                "quantity": channel.quantity,
-                "kind": channel.kind,
-                "boundary": channel.boundary,
-                "part": channel.part,
-                "meter": channel.meter,
-                "feed": channel.feed,
                 "source": trace.source,
                 "share": float(account.device.share),
                 "counted": series in in_total,

@@ -1,13 +1,13 @@
 """Combines one device's power files: pieces of a log are joined, and other meters kept apart."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
-from itertools import combinations
+from itertools import chain, combinations
 
 import msgspec
 import numpy as np
 
+from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.trace import Trace
 from joulemesh_proto.channels import PART_BOUNDARIES, UNSTATED, Channel
@@ -64,9 +64,7 @@ def _fit(one: Trace, other: Trace) -> bool:
 
 
 def _joined(log: list[File]) -> list[Trace]:
-    by_channel: dict[Channel, list[Trace]] = defaultdict(list)
-    for trace in (trace for piece in log for trace in piece):
-        by_channel[_identity(trace)].append(trace)
+    by_channel = grouped(chain(*log), _identity)
     return [_one(pieces) if len(pieces) > 1 else pieces[0] for pieces in by_channel.values()]
 
 

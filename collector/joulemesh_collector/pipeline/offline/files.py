@@ -43,7 +43,6 @@ class FileRequest:
     start_ns: int | None = None
     end_ns: int | None = None
     offsets_ns: Mapping[str, int] = field(default_factory=dict)
-    """A device's own offset adds to the one for every device."""
     zones: Mapping[str, tzinfo] = field(default_factory=dict)
     boundaries: Mapping[str, str] = field(default_factory=dict)
     system: System = field(default_factory=System)
@@ -57,6 +56,16 @@ class FileRequest:
     idle_ns: Window | None = None
     window_local: bool = False
     """One of the times above was given with no zone, and was read in this machine's."""
+
+    def offset_ns(self, device: str) -> int:
+        """A device's own offset adds to the one for every device."""
+        return sum(self.offsets_ns.get(name, 0) for name in {EVERY_DEVICE, device})
+
+    def options(self, device: str) -> FileOptions:
+        zone = self.zones.get(device, self.zones.get(EVERY_DEVICE))
+        return FileOptions(
+            device, zone, self.column, self.day_first, self.unit, self.table, self.zones
+        )
 
 
 def load(request: FileRequest) -> list[Recording]:
@@ -82,7 +91,7 @@ def load(request: FileRequest) -> list[Recording]:
                 f"{path} is no benchmark's log, and holds none. Name each power file with --power,"
                 f" or a log in a known format: {known}"
             )
-    logs = power_files.read(power, lambda device: _options(request, device))
+    logs = power_files.read(power, request.options)
     _check_dated(request, logs, bool(recordings))
     if request.column is not None and not any(log.has_columns for log in logs):
         raise InputError("--column: none of the power files has columns; leave it out")
@@ -122,13 +131,10 @@ def _fetched(request: FileRequest, run: Run) -> list[PowerFile]:
     if not run.phases and (start is None or end is None):
         raise InputError("--power URL needs a window; give a benchmark's log, or --start and --end")
     windows = [_windowed(run, [], request, []).span, *filter(None, [request.idle_ns])]
-    common = request.offsets_ns.get(EVERY_DEVICE, 0)
-    shifts = {common, *(common + own for device, own in request.offsets_ns.items() if device)}
+    shifts = set(map(request.offset_ns, [EVERY_DEVICE, *request.offsets_ns]))
     moved = [(first - shift, last - shift) for first, last in windows for shift in shifts]
     return [
-        power_files.described(
-            power_servers.read(server, request.queries, moved, named, request.unit), server.url
-        )
+        power_servers.read(server, request.queries, moved, named, request.unit)
         for named, server in request.servers
     ]
 
@@ -140,13 +146,6 @@ def _server_kind(request: FileRequest) -> Path:
 def _bare(path: Path) -> Recording:
     """A run of power files alone, which has no devices or phases yet."""
     return Recording(Run(id="", name=text.stem(path), devices=(), phases=()), [])
-
-
-def _options(request: FileRequest, device: str) -> FileOptions:
-    zone = request.zones.get(device, request.zones.get(EVERY_DEVICE))
-    return FileOptions(
-        device, zone, request.column, request.day_first, request.unit, request.table, request.zones
-    )
 
 
 def _check_dated(request: FileRequest, logs: Sequence[PowerFile], has_log: bool) -> None:
@@ -181,20 +180,15 @@ def _finished(
     several: bool,
     placed: bool,
 ) -> Recording:
-    offsets = request.offsets_ns
     traces = [
-        replace(
-            trace,
-            stamps_ns=trace.stamps_ns
-            + (offsets.get(EVERY_DEVICE, 0) + offsets.get(trace.channel.device, 0)),
-        )
+        replace(trace, stamps_ns=trace.stamps_ns + request.offset_ns(trace.channel.device))
         for trace in recording.traces
     ]
-    own = [_moved(log, log.windows, offsets) for log in logs]
+    own = [_moved(log, log.windows, request) for log in logs]
     run = _windowed(recording.run, traces, request, merged(chain(*own)) if all(own) else [])
     run = _with_idle(run, traces, request.idle_ns)
     for log in logs:
-        _check_pauses(run, log, _moved(log, log.pauses, offsets))
+        _check_pauses(run, log, _moved(log, log.pauses, request))
     boundaries = tuple(
         DeviceSpec(name=name, boundary=boundary)
         for name in run.devices
@@ -204,23 +198,16 @@ def _finished(
     run = run.amended(described, request.work)
     power_files.check(run, traces)
     name = f"{request.name}/{run.name}" if request.name and several else request.name or run.name
-    findings = (
-        *run.facts.findings,
-        *_zone_findings(request, recording.run, logs, placed),
-        *system_names.findings(request.system, run.devices),
-    )
-    run = msgspec.structs.replace(
-        run,
-        name=name,
-        labels=dict(sorted({**run.labels, **request.labels}.items())),
-        facts=msgspec.structs.replace(run.facts, findings=findings),
-    )
+    run = run.noted(*_zone_findings(request, recording.run, logs, placed))
+    run = run.noted(*system_names.findings(request.system, run.devices))
+    labels = dict(sorted({**run.labels, **request.labels}.items()))
+    run = msgspec.structs.replace(run, name=name, labels=labels)
     run = msgspec.structs.replace(run, id=_identity(run, traces))
     return replace(recording, run=run, traces=traces)
 
 
-def _moved(log: PowerFile, windows: Sequence[Window], offsets: Mapping[str, int]) -> list[Window]:
-    shifts = {offsets.get(EVERY_DEVICE, 0) + offsets.get(spec.name, 0) for spec in log.devices}
+def _moved(log: PowerFile, windows: Sequence[Window], request: FileRequest) -> list[Window]:
+    shifts = {request.offset_ns(spec.name) for spec in log.devices}
     return merged((start + shift, end + shift) for start, end in windows for shift in shifts)
 
 
@@ -240,8 +227,8 @@ def _check_pauses(run: Run, log: PowerFile, pauses: Sequence[Window]) -> None:
 def _zone_findings(
     request: FileRequest, run: Run, logs: Sequence[PowerFile], placed: bool
 ) -> list[Finding]:
-    zoneless = {device for device, log in power_files.by_device(logs).items() if log.zoneless}
-    local = {device for device in zoneless if _options(request, device).zone is None}
+    zoneless = {spec.name for log in logs for spec in log.devices if log.zoneless}
+    local = {device for device in zoneless if request.options(device).zone is None}
     stated = (request.start_ns, request.end_ns, request.idle_ns)
     windowed = run.phases or any(edge is not None for edge in stated)
     window: WindowZone = "local" if request.window_local else "known" if windowed else "no window"
@@ -250,7 +237,7 @@ def _zone_findings(
     edges = sum(edge is not None for edge in stated[:2])
     if log and log.zoneless and EVERY_DEVICE not in request.zones and edges < 1 + log.anchored:
         # The log's own power readings share its clock.
-        named = list(power_files.by_device(logs))
+        named = list(dict.fromkeys(spec.name for log in logs for spec in log.devices))
         return zones.of_log(named, local) + zones.unused(unmoved)
     return zones.assumed(run.devices, local, window) + zones.unused(unmoved)
 

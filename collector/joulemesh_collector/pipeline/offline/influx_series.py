@@ -18,12 +18,11 @@ from joulemesh_collector.remote.influxdb_query import Database, Query, points
 from joulemesh_proto import limits
 from joulemesh_proto.channels import POWER
 from joulemesh_proto.errors import InputError
+from joulemesh_proto.power_sensors import UNKNOWN_W
 
 # Where Telegraf polls other machines, `host` is the one that it runs on.
 _POLLED_TAGS = ("server", "source", "agent_host")
 _DEVICE_TAGS = (*_POLLED_TAGS, "hostname", "nodename", "node", "host", "device")
-_UNKNOWN_W = 0xFFFF
-"""What a BMC gives for no reading."""
 
 
 def fetch(database: Database, query: Query, spans_s: Sequence[tuple[int, int]]) -> list[Metric]:
@@ -84,7 +83,7 @@ def _add_device(
     for feed, metric in zip(feeds, metrics, strict=True):
         name, values = f"{meter}/{feed}" if feed else meter, metric.values * factor
         is_power = quantity == POWER
-        sound = (values >= 0) & (values <= limits.LARGEST) & ~(is_power & (values == _UNKNOWN_W))
+        sound = (values >= 0) & (values <= limits.LARGEST) & ~(is_power & (values == UNKNOWN_W))
         if dropped := int((~sound).sum()):
             message = f"has {dropped:,} impossible readings, which are left out."
             log.warn("bad_readings", message, device)

@@ -10,6 +10,7 @@ import msgspec
 import numpy as np
 
 from joulemesh_collector.formats import power_formats, text
+from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.power import description
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model import progress
@@ -96,30 +97,20 @@ def _only(log: PowerFile, devices: Collection[str]) -> PowerFile:
     )
 
 
-def by_device(logs: Sequence[PowerFile]) -> dict[str, PowerFile]:
-    """One log for each device, which has all its files."""
+def _by_device(logs: Sequence[PowerFile]) -> dict[str, PowerFile]:
+    """The traces of all of each device's files, with what combining them finds."""
     files: dict[str, list[PowerFile]] = defaultdict(list)
     for log in logs:
-        traces = defaultdict(list)
-        for trace in log.traces:
-            traces[trace.channel.device].append(trace)
+        traces = grouped(log.traces, lambda trace: trace.channel.device)
         for spec in log.devices:
-            files[spec.name].append(
-                replace(log, traces=traces[spec.name], devices=[spec], findings=())
-            )
+            files[spec.name].append(replace(log, traces=traces[spec.name]))
     return {device: _combined(each) for device, each in files.items()}
 
 
 def _combined(files: list[PowerFile]) -> PowerFile:
     traces, findings = combining.combined([file.traces for file in files])
     scored = [file.scored for file in files if file.scored]
-    return PowerFile(
-        traces,
-        [spec for file in files for spec in file.devices],
-        findings,
-        zoneless=any(file.zoneless for file in files),
-        scored=scored[0] if len(scored) == 1 else None,
-    )
+    return PowerFile(traces, [], findings, scored=scored[0] if len(scored) == 1 else None)
 
 
 def check(run: Run, traces: Sequence[Trace]) -> None:
@@ -151,7 +142,7 @@ def added(recording: Recording, logs: Sequence[PowerFile]) -> Recording:
     if not logs:
         return recording
     logs = same_gpus.united(logs)
-    run, named = recording.run, by_device(logs)
+    run, named = recording.run, _by_device(logs)
     specs = [spec for spec in run.system.device if spec.name not in named]
     specs += [
         msgspec.structs.replace(spec, role="switch")

@@ -1,6 +1,8 @@
 """Fetches the power of a run's windows from a Prometheus or InfluxDB server."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import product
 
 from joulemesh_collector.formats.power import prometheus
 from joulemesh_collector.formats.power.prometheus import metric_meters, query_result
@@ -12,7 +14,7 @@ from joulemesh_collector.model.windows import merged
 from joulemesh_collector.pipeline.offline import influx_series, power_files
 from joulemesh_collector.remote.influxdb_query import Database, Query, is_query
 from joulemesh_collector.remote.prometheus import Server, pages
-from joulemesh_proto import nodeset
+from joulemesh_proto import exporters, nodeset
 from joulemesh_proto.errors import InputError
 
 MARGIN_S = 300
@@ -28,10 +30,21 @@ def read(
     unit: str | None = None,
 ) -> PowerFile:
     """`named` is the device that the user gave, or "". Each server takes the queries of its kind."""
-    spans = _spans_s(windows)
+    spans = merged((start // _NS - MARGIN_S, -(-end // _NS) + MARGIN_S) for start, end in windows)
+    own = [each for each in queries if is_query(each) == isinstance(server, Database)]
     if isinstance(server, Database):
-        return _of_influxdb(server, list(filter(is_query, queries)), spans, named, unit)
-    return _of_prometheus(server, [each for each in queries if not is_query(each)], spans, named)
+        log = _of_influxdb(server, own, spans, named, unit)
+        selected = all(Query.parse(each).narrowed for each in own)
+    else:
+        log, selected = _of_prometheus(server, own, spans, named), bool(own)
+    log = power_files.of_device(log, named, server.url)
+    if not selected and len(log.devices) != 1:
+        message = (
+            f"{server.url} meters {nodeset.fold(spec.name for spec in log.devices)}, and all were"
+            " counted. If the run used only some, select those with --query."
+        )
+        log = replace(log, findings=[*log.findings, Finding("all_devices", "warning", message)])
+    return power_files.described(log, server.url)
 
 
 def _of_influxdb(
@@ -40,15 +53,9 @@ def _of_influxdb(
     answers = []
     for text, query in [(text, Query.parse(text)) for text in texts]:
         if not (metrics := influx_series.fetch(database, query, spans)):
-            raise InputError(
-                f"{database.url} has no points of {text} from {iso_time(spans[0][0] * _NS)} to"
-                f" {iso_time(spans[-1][1] * _NS)}; check --query, the times and how long the server"
-                " keeps points"
-            )
+            raise _none(database.url, "points", text, spans)
         answers.append((query, metrics))
-    log = influx_series.power_file(answers, database.url, named or "influxdb", unit)
-    log = power_files.of_device(log, named, database.url)
-    return log if all(query.narrowed for query, _ in answers) else _unselected(log, database.url)
+    return influx_series.power_file(answers, database.url, named or "influxdb", unit)
 
 
 def _of_prometheus(
@@ -56,43 +63,31 @@ def _of_prometheus(
 ) -> PowerFile:
     result = _fetch(server, selectors or [metric_meters.KNOWN], spans)
     if not result.metrics:
-        raise InputError(
-            f"{server.url} has no samples of {' or '.join(selectors) or 'any known power metric'} from"
-            f" {iso_time(spans[0][0] * _NS)} to {iso_time(spans[-1][1] * _NS)}; check --query, the"
-            " times and how long the server keeps samples"
+        raise _none(
+            server.url, "samples", " or ".join(selectors) or "any known power metric", spans
         )
-    if any(metric.name == metric_meters.HWMON for metric in result.metrics):
+    if any(metric.name == exporters.HWMON for metric in result.metrics):
         about = _fetch(server, metric_meters.ABOUT_HWMON, spans)
         result = Result(result.metrics + about.metrics, result.warnings + about.warnings)
-    log = prometheus.power_file(result, server.url, named or "prometheus", [])
-    log = power_files.of_device(log, named, server.url)
-    return log if selectors else _unselected(log, server.url)
+    return prometheus.power_file(result, server.url, named or "prometheus", [])
 
 
-def _unselected(log: PowerFile, url: str) -> PowerFile:
-    if len(log.devices) == 1:
-        return log
-    message = (
-        f"{url} meters {nodeset.fold(spec.name for spec in log.devices)}, and all were counted."
-        " If the run used only some, select those with --query."
+def _none(url: str, what: str, query: str, spans: list[tuple[int, int]]) -> InputError:
+    return InputError(
+        f"{url} has no {what} of {query} from {iso_time(spans[0][0] * _NS)} to"
+        f" {iso_time(spans[-1][1] * _NS)}; check --query, the times and how long the server keeps {what}"
     )
-    return PowerFile(
-        log.traces, log.devices, [*log.findings, Finding("all_devices", "warning", message)]
-    )
-
-
-def _spans_s(windows: Iterable[Window]) -> list[tuple[int, int]]:
-    return merged((start // _NS - MARGIN_S, -(-end // _NS) + MARGIN_S) for start, end in windows)
 
 
 def _fetch(server: Server, selectors: Sequence[str], spans: list[tuple[int, int]]) -> Result:
     metrics: list[Metric] = []
     warnings: list[str] = []
-    for page in (p for each in selectors for span in spans for p in pages(server, each, *span)):
-        result = query_result.from_json(page.text, server.url)
-        warnings += result.warnings
-        metrics += [
-            m.where((m.stamps_ns > page.after_s * _NS) & (m.stamps_ns <= page.until_s * _NS))
-            for m in result.metrics
-        ]
+    for selector, span in product(selectors, spans):
+        for answer, after_s, until_s in pages(server, selector, *span):
+            result = query_result.from_json(answer, server.url)
+            warnings += result.warnings
+            for each in result.metrics:
+                metrics.append(
+                    each.where((each.stamps_ns > after_s * _NS) & (each.stamps_ns <= until_s * _NS))
+                )
     return Result(query_result.merged(metrics), warnings)

@@ -11,11 +11,15 @@ from joulemesh_collector.formats import text
 from joulemesh_collector.formats.json_documents import as_float
 from joulemesh_collector.formats.mlperf import mllog
 from joulemesh_collector.formats.power.contents import Contents, channel
+from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import OfficialShare, Window
+from joulemesh_collector.model.system import DeviceSpec
 from joulemesh_collector.model.trace import Floats, Stamps, Trace
 from joulemesh_proto.channels import Role
 from joulemesh_proto.errors import InputError
+
+NAME = "an MLPerf Training power log (`:::MLLOG` power readings)"
 
 _START = "power_measurement_start"
 _STOP = "power_measurement_stop"
@@ -72,6 +76,11 @@ class PowerLog:
     """Or why MLPerf's arithmetic for nodes is undefined here."""
     findings: tuple[Finding, ...]
 
+    def spec(self, name: str, role: Role | None) -> DeviceSpec:
+        return DeviceSpec(
+            name=name, role=role, conversion_eff=self.conversion_eff, declared_w=self.declared_w
+        )
+
     def official(self, role: Role, run: Window) -> OfficialShare | None:
         if role != "switch":
             return None if isinstance(self.measurement, str) else self.measurement.share(run)
@@ -83,6 +92,13 @@ class PowerLog:
 
 def recognizes(head: str) -> bool:
     return mllog.mentions(head, _START, _READING, _ESTIMATE)
+
+
+def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
+    """Of one that is given as a power file, outside its result folder."""
+    log = parse_power(content, path, options.device, str(path))
+    spec = log.spec(options.device, "switch" if log.declared_w else None)
+    return PowerFile([log.trace] if log.trace else [], [spec], log.findings, scored=log)
 
 
 def parse_power(content: str, path: Path, device: str, source: str) -> PowerLog:

@@ -59,10 +59,6 @@ def recognizes(path: Path) -> bool:
 def read(path: Path, zone: tzinfo | None = None) -> list[Recording]:
     """The runs of a result log, of a benchmark's folder, or of all such folders below `path`."""
     if not os.path.isdir(path):
-        if not layout.is_result_log(path):
-            raise InputError(
-                f"{path} has no MLLOG line with run_start; name a result log or its folder"
-            )
         return _read_set(layout.set_of(path), only=path)
     sets = list(layout.result_sets(path))
     # A folder and its copy hold the same runs.
@@ -171,13 +167,9 @@ def _recording(
 def _system(roles: dict[str, Role], power: dict[str, PowerLog]) -> System:
     specs = []
     for device, role in roles.items():
+        stated = None if role == "node" else role
         log = power.get(device)
-        spec = DeviceSpec(
-            name=device,
-            role=None if role == "node" else role,
-            conversion_eff=log.conversion_eff if log else None,
-            declared_w=log.declared_w if log else None,
-        )
+        spec = log.spec(device, stated) if log else DeviceSpec(name=device, role=stated)
         if spec != DeviceSpec(name=device):
             specs.append(spec)
     return System(device=tuple(specs))

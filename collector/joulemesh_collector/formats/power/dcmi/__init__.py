@@ -12,10 +12,10 @@ from joulemesh_collector.formats.power.log_clock import LogClock, of_dated_lines
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.trace import Stamps
 from joulemesh_proto.channels import VIA_BMC
+from joulemesh_proto.power_sensors import UNKNOWN_W
 
 NAME = "a logged loop of `ipmitool dcmi power reading` or ipmi-dcmi"
 
-_NO_READING_W = 0xFFFF
 _DEACTIVATED = (
     "The BMC gave a power reading but called its own measurement deactivated, so the value may be"
     " stale."
@@ -71,7 +71,7 @@ class _Log(Contents):
 
     def add(self, device: str, readings: Readings, dated: Timed | None) -> None:
         watts = np.frombuffer(readings.watts)
-        usable = np.flatnonzero((watts > 0) & (watts < _NO_READING_W))
+        usable = np.flatnonzero((watts > 0) & (watts < UNKNOWN_W))
         timed, stamps_ns = usable, np.zeros(0, np.int64)
         if len(usable):
             time = self._time_of(readings, dated)

@@ -14,25 +14,21 @@ from joulemesh_collector.formats.power.prometheus.query_result import (
     differing_labels,
     joined,
 )
+from joulemesh_proto import exporters
 from joulemesh_proto.channels import ENERGY, POWER, UNSTATED, VIA_BMC
+from joulemesh_proto.exporters import BLANK, GPU_MILLIJOULES, GPU_WATTS, HIGHEST_GPU_W, HWMON, RAPL
 from joulemesh_proto.nvidia import SUPERCHIP, CounterScope
+from joulemesh_proto.power_sensors import UNKNOWN_W
 
-HWMON = "node_hwmon_power_average_watt"
 _DCMI = "ipmi_dcmi_power_consumption_watts"
-_RAPL = "node_rapl_(?:(.+)_)?joules_total"
-_GPU_W = "DCGM_FI_DEV_POWER_USAGE"
-_GPU_MJ = "DCGM_FI_DEV_TOTAL_ENERGY_CONSUMPTION"
-_DCGM = (_GPU_W, _GPU_MJ)
-_CHIPS = "node_hwmon_chip_names"
-_WINDOW = "node_hwmon_power_average_interval_seconds"
-_UNAME = "node_uname_info"
+_DCGM = (GPU_WATTS, GPU_MILLIJOULES)
 
-KNOWN = f'{{__name__=~"{"|".join((HWMON, _DCMI, _RAPL, _GPU_W, _GPU_MJ))}"}}'
+KNOWN = f'{{__name__=~"{"|".join((HWMON, _DCMI, RAPL.pattern, *_DCGM))}"}}'
 """The selector of every known metric of power or energy."""
 ABOUT_HWMON = (
-    f'{_CHIPS}{{chip_name=~"power_meter|amdgpu"}}',
-    f'{_UNAME}{{machine="aarch64"}}',
-    _WINDOW,
+    f'{exporters.HWMON_CHIPS}{{chip_name=~"power_meter|amdgpu"}}',
+    f'{exporters.UNAME}{{machine="aarch64"}}',
+    exporters.HWMON_WINDOW,
 )
 """Selectors of the series that tell what a hwmon chip is."""
 
@@ -52,20 +48,9 @@ _NO_DRAW = re.compile(
     r"|percent|ratio|volts?|amperes?|amps?|info|highest|lowest)(_|$)"
 )
 _PCI = re.compile(r"[0-9a-f]{4}[:_][0-9a-f]{2}[:_][0-9a-f]{2}[._][0-7]$")
-# All ones mean "unknown", in 16 bits of watts or 32 of milliwatts.
-_UNKNOWN_W = 0xFFFF
-_HIGHEST_GPU_W = 10_000
-# DCGM's blank values begin at 0x7ffffff0 for 32 bits, and at 2^47 or higher for other types.
-_BLANK_32, _BLANK = 0x7FFFFFF0, 2.0**47
-# Two reads of one counter in one scrape differ by less.
-_MIRROR_J = 50
 _NO_POWER = (
     "A superchip's energy counter may cover its GPU or its whole module, and on a GB200 two GPUs"
-    f" would then count one module twice. Export {_GPU_W} too, which tells them apart."
-)
-_DCGM_LAG = (
-    "GPUs were read through dcgm-exporter, whose values can be as old as its collect interval (30 s"
-    " unless set), so the run's edges are uncertain by that much."
+    f" would then count one module twice. Export {GPU_WATTS} too, which tells them apart."
 )
 _NESTED = (
     "node-exporter does not say what an ACPI power meter encloses, and this node's may be parts, as"
@@ -80,7 +65,7 @@ def exporter(metric: Metric) -> str | None:
     """Which program the series comes from, by its name. None unless it is of power or energy."""
     if metric.name.upper() in _DCGM:
         return "DCGM"
-    if re.fullmatch(_RAPL, metric.name) or _unit(metric.name):
+    if RAPL.fullmatch(metric.name) or _unit(metric.name):
         return metric.name.partition("_")[0]
     return None
 
@@ -165,60 +150,60 @@ class DeviceMeters(Contents):
         self._by_name = grouped(metrics, lambda metric: metric.name)
         self._others: list[Metric] = []
         if dcmi := self._by_name.pop(_DCMI, []):
-            self._add_one("ipmi", dcmi, _UNKNOWN_W, boundary="whole", labels=(VIA_BMC,))
+            self._add_one("ipmi", dcmi, UNKNOWN_W, boundary="whole", labels=(VIA_BMC,))
         self._hwmon(self._by_name.pop(HWMON, []))
-        self._rapl([m for m in metrics if re.fullmatch(_RAPL, m.name)])
+        self._rapl([m for m in metrics if RAPL.fullmatch(m.name)])
         # Some pipelines put names and labels in lower case.
         self._dcgm([m for m in metrics if m.name.upper() in _DCGM])
         for name, alike in self._by_name.items():
-            if (
-                (unit := _unit(name))
-                and not re.fullmatch(_RAPL, name)
-                and name.upper() not in _DCGM
-            ):
+            if (unit := _unit(name)) and not RAPL.fullmatch(name) and name.upper() not in _DCGM:
                 self._others += self._gpus(alike, *unit[:2]) if unit[2] else alike
         self._unknown()
 
     def _hwmon(self, metrics: list[Metric]) -> None:
-        names = {m.labels.get("chip"): m.labels.get("chip_name") for m in self._by_name[_CHIPS]}
+        names = {
+            m.labels.get("chip"): m.labels.get("chip_name")
+            for m in self._by_name[exporters.HWMON_CHIPS]
+        }
         acpi: dict[str, list[Metric]] = {}
         for chip, rows in grouped(metrics, lambda m: m.labels.get("chip", "")).items():
             if names.get(chip) == "amdgpu":
-                self._add_one(chip, rows, _HIGHEST_GPU_W, kind="mean", boundary="gpu", part=chip)
+                self._add_one(chip, rows, HIGHEST_GPU_W, kind="mean", boundary="gpu", part=chip)
             elif names.get(chip) == "power_meter" or re.search("(?i)acpi000d|power_meter", chip):
                 acpi[chip] = rows
             elif _PCI.search(chip) or "amdgpu" in chip:
                 labels = (("caveat", _CARD),)
-                self._add_one(chip, rows, _HIGHEST_GPU_W, kind="mean", part=chip, labels=labels)
+                self._add_one(chip, rows, HIGHEST_GPU_W, kind="mean", part=chip, labels=labels)
             else:
-                self._others += [_within(row, _UNKNOWN_W) for row in rows]
+                self._others += [_within(row, UNKNOWN_W) for row in rows]
         if not acpi:
             return
-        chip = max(acpi, key=lambda chip: _within(joined(acpi[chip]), _UNKNOWN_W).values.sum())
-        on_arm = any(m.labels.get("machine") == "aarch64" for m in self._by_name[_UNAME])
+        chip = max(acpi, key=lambda chip: _within(joined(acpi[chip]), UNKNOWN_W).values.sum())
+        on_arm = any(m.labels.get("machine") == "aarch64" for m in self._by_name[exporters.UNAME])
         place: dict[str, Any] = {"boundary": "whole", "labels": (VIA_BMC,)}
         if on_arm or len({*acpi, *(each for each in names if names[each] == "power_meter")}) > 1:
             place = {"labels": (("caveat", _NESTED),)}
-        for metric in self._by_name[_WINDOW]:
+        for metric in self._by_name[exporters.HWMON_WINDOW]:
             if metric.labels.get("chip") == chip and 0 < metric.values[-1] <= 3600:
                 place["window_s"] = float(metric.values[-1])
-        self._add_one("acpi", acpi[chip], _UNKNOWN_W, kind="mean", **place)
+        self._add_one("acpi", acpi[chip], UNKNOWN_W, kind="mean", **place)
 
     def _rapl(self, metrics: list[Metric]) -> None:
         # The MMIO zones are another way to the same counters.
         metrics = [m for m in metrics if "mmio" not in m.labels.get("path", "")] or metrics
+        zones = grouped(metrics, lambda m: exporters.rapl_zone(m.name, m.labels))
         dies: dict[str, list[Metric]] = defaultdict(list)
-        for (kind, index), rows in grouped(metrics, _rapl_zone).items():
+        for (kind, index), rows in zones.items():
             # A domain that the CPU lacks stays at 0.
-            if not len((zone := _within(joined(rows), _BLANK)).values):
+            if not len((zone := _within(joined(rows), BLANK)).values):
                 continue
             if kind == "psys":
                 name, boundary = "psys", UNSTATED
-            elif kind in ("package", "dram"):
-                name, boundary = (
-                    (f"cpu{index}", "cpu") if kind == "package" else (f"dram{index}", kind)
-                )
-            elif die := re.fullmatch(r"package_(\d+)_die", kind):
+            elif kind == "package":
+                name, boundary = f"cpu{index}", "cpu"
+            elif kind == "dram":
+                name, boundary = f"dram{index}", "dram"
+            elif die := exporters.RAPL_DIE.fullmatch(kind):
                 # Some kernels list each die of an AMD package with the whole package's counter.
                 if any(_mirrors(zone, other) for other in dies[kind]):
                     continue
@@ -227,7 +212,7 @@ class DeviceMeters(Contents):
             else:
                 continue
             place = {"boundary": boundary, "part": name, "meter": "rapl"}
-            self._add_one(name, rows, _BLANK, quantity=ENERGY, **place)
+            self._add_one(name, rows, BLANK, quantity=ENERGY, **place)
 
     def _dcgm(self, metrics: list[Metric]) -> None:
         names: set[str] = set()
@@ -235,7 +220,7 @@ class DeviceMeters(Contents):
             metrics, lambda m: (gpu_uuid(m).lower(), "" if gpu_uuid(m) else m.labels.get("gpu", ""))
         ).items():
             uuid = gpu_uuid(rows[0])
-            powers = [row for row in rows if row.name.upper() == _GPU_W]
+            powers = [row for row in rows if row.name.upper() == GPU_WATTS]
             if not uuid and not index:
                 self._others += powers
                 continue
@@ -247,13 +232,13 @@ class DeviceMeters(Contents):
             }
             name = f"gpu{said['index']}" if said["index"] else uuid
             names.add(name := uuid if name in names else name)
-            labels = said | {"uuid": uuid, "caveat": _DCGM_LAG}
+            labels = said | {"uuid": uuid, "caveat": exporters.DCGM_LAG}
             place: dict[str, Any] = {"boundary": "gpu", "part": uuid or name, "meter": "dcgm"}
             place["labels"] = tuple((key, value) for key, value in labels.items() if value)
             # Each MIG slice and each pod repeats the whole GPU, under the same stamps.
-            if watts := [_within(row, _HIGHEST_GPU_W) for row in powers]:
+            if watts := [_within(row, HIGHEST_GPU_W) for row in powers]:
                 self._add(f"{name}.power", joined(watts), **place)
-            counts = [_counts(row) for row in rows if row.name.upper() == _GPU_MJ]
+            counts = [_counts(row) for row in rows if row.name.upper() == GPU_MILLIJOULES]
             if not counts:
                 continue
             moved, model = _moved(joined(counts)), said["model"] or ""
@@ -272,7 +257,7 @@ class DeviceMeters(Contents):
             uuid, meter = gpu_uuid(rows[0]), rows[0].name
             self._check_one_meter(uuid, rows)
             place = {"boundary": "gpu", "part": uuid, "meter": meter, "labels": (("uuid", uuid),)}
-            usable = _within(joined(rows), _BLANK)
+            usable = _within(joined(rows), BLANK)
             self._add(f"{uuid}.{meter}", usable, factor, quantity=quantity, **place)
         return rest
 
@@ -303,7 +288,7 @@ class DeviceMeters(Contents):
             message = f"gives no unit for {what}, which is read as watts. Check that it is."
             self.warn("unit_assumed", message)
         # An outlet that is switched off does read 0, and a counter may begin there.
-        usable = metric.where((metric.values >= 0) & (metric.values < _BLANK))
+        usable = metric.where((metric.values >= 0) & (metric.values < BLANK))
         self._add(metric.name or "power", usable, factor, quantity=quantity)
 
     def _add_one(self, name: str, rows: list[Metric], highest: float, **place: Any) -> None:
@@ -333,22 +318,16 @@ class DeviceMeters(Contents):
         )
 
 
-def _rapl_zone(metric: Metric) -> tuple[str, str]:
-    named = re.fullmatch(_RAPL, metric.name)
-    kind = ((named and named[1]) or metric.labels.get("rapl_zone", "")).replace("-", "_")
-    if numbered := re.fullmatch(r"(package(?:_\d+_die)?)_(\d+)", kind):
-        return numbered[1], numbered[2]
-    return kind, metric.labels.get("index", "0")
-
-
 def _mirrors(one: Metric, other: Metric) -> bool:
     _, here, there = np.intersect1d(one.stamps_ns, other.stamps_ns, return_indices=True)
-    return bool(len(here) and np.median(abs(one.values[here] - other.values[there])) < _MIRROR_J)
+    return bool(
+        len(here) and np.median(abs(one.values[here] - other.values[there])) < exporters.MIRROR_J
+    )
 
 
 def _counts(metric: Metric) -> Metric:
-    blank = (metric.values >= _BLANK_32) & (metric.values < 2**31)
-    return _within(metric.where(~blank), _BLANK)
+    blank = (metric.values >= exporters.BLANK_32.start) & (metric.values < exporters.BLANK_32.stop)
+    return _within(metric.where(~blank), BLANK)
 
 
 def _moved(counter: Metric) -> Metric:

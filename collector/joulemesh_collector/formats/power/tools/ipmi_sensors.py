@@ -12,7 +12,7 @@ from joulemesh_collector.formats.power.tools.log import Log, Series
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_proto import power_sensors
 from joulemesh_proto.channels import UNSTATED, VIA_BMC
-from joulemesh_proto.power_sensors import Sensor
+from joulemesh_proto.power_sensors import UNKNOWN_W, Sensor
 
 NAME = "a logged loop of `ipmitool sdr` or `ipmitool sensor`"
 
@@ -21,7 +21,6 @@ _STATES = {"ok", "ns", "na", "nc", "cr", "nr", "lnc", "lcr", "lnr", "unc", "ucr"
 # A discrete sensor's states follow a comma. `Watts * hour` and `Watts/second` are other units.
 _READING = re.compile(r"([\d.,]+) +watts *(?:,.*)?", re.IGNORECASE)
 _PLAIN = re.compile(r"[0-9]+([.,][0-9]+)?")
-_NO_READING_W = 0xFFFF
 
 
 def recognizes(head: str) -> bool:
@@ -49,7 +48,7 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
             # ipmitool 1.8.19 prints the locale's decimal mark, and never groups thousands.
             watts = _plain(reading) if "|" in rest else log.number(reading)
             sensor = Sensor(name, int(entity), min(repeat, 2))
-            hosts[host][sensor].add(line, place, watts if watts < _NO_READING_W else math.nan)
+            hosts[host][sensor].add(line, place, watts if watts < UNKNOWN_W else math.nan)
     read = [name for host, sensors in hosts.items() for name in _add(log, host, sensors)]
     return log.finish(read)
 
