@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple, Protocol
 
 import msgspec
 
@@ -21,6 +21,7 @@ Renewal = Callable[[ingest_pb2.Batch], bool]
 Thinning = Callable[[list[ingest_pb2.Batch]], list[ingest_pb2.Batch]]
 """Gives what stands for those chunks and batches from now on. Each is marked as `thinned`."""
 PAGE_NS = 3600 * 10**9
+EXCHANGES_AROUND = 16
 
 
 class Usage(NamedTuple):
@@ -164,6 +165,12 @@ class Epoch:
     last_ns: int = 0
     """The latest time on its line at which it is known to have run."""
 
+    def same_boot_in(self, stored: Iterable["Epoch"]) -> "Epoch | None":
+        """A clock that is behind an epoch's start belongs to a restored machine."""
+        latest_ns = self.start_ns - self.shift_ns + 10**9
+        alike = (each for each in stored if self.boot_id and each.boot_id == self.boot_id)
+        return next((each for each in alike if each.start_ns - each.shift_ns <= latest_ns), None)
+
 
 class ClockExchange(NamedTuple):
     """A ping and its answer. The first and last stamps are the asker's, the others an epoch's."""
@@ -188,16 +195,6 @@ class Meeting(NamedTuple):
     last_ns: int
 
 
-@runtime_checkable
-class RefusalLog(Protocol):
-    """A store that remembers the agents that were refused because another had their name."""
-
-    def note_refusal(self, stream: int, line_ns: int) -> None: ...
-
-    def refusals(self) -> list[tuple[str, Window]]:
-        """The agent, and the first and last refusal, of each stream that has not been let in."""
-
-
 class Store(Protocol):
     """One thread uses a store object at a time; any number of them may be open on one store."""
 
@@ -214,6 +211,12 @@ class Store(Protocol):
         """Many for the cost of one. A fault that touches only some stands in their places."""
 
     def cursors(self, spool_ids: Iterable[str]) -> dict[str, int]: ...
+
+    def note_refusal(self, stream: int, line_ns: int) -> None:
+        """Its agent was refused, because another had its name."""
+
+    def refusals(self) -> list[tuple[str, Window]]:
+        """The agent, and the first and last refusal, of each stream that has not been let in."""
 
     def append(self, deliveries: Sequence[Delivery]) -> None:
         """Store all or nothing, durably. Batches at or below their stream's cursor are ignored."""
@@ -233,12 +236,12 @@ class Store(Protocol):
         """Record (line, wall) pairs of the collector of that epoch."""
 
     def epoch_wall_pairs(self, epoch: int) -> list[tuple[int, int]]:
-        """In order."""
+        """In order. With 0, a collector's of no one epoch."""
 
     def epochs(self) -> list[Epoch]: ...
 
-    def wall_pairs(self, stream: int | None) -> list[tuple[int, int]]:
-        """A stream's (clock, wall) pairs in order; with None, a collector's of no one epoch."""
+    def wall_pairs(self, stream: int) -> list[tuple[int, int]]:
+        """A stream's (clock, wall) pairs in order."""
 
     def exchanges(self, stream: int, start_ns: int, end_ns: int) -> list[ClockExchange]:
         """Those sent between two stamps of the stream, and a few on each side, in order."""

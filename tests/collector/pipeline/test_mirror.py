@@ -389,6 +389,12 @@ def test_a_store_in_clickhouse_is_mirrored_too(influx, tmp_path):
         rig.drain()
         assert rig.values() == ramp(0, 100)
         assert rig.joules() == pytest.approx(20_000)
+        # However many runs have come since, a late mark is seen.
+        for number in range(33):
+            rig.book.start(
+                runs_pb2.StartRunRequest(run={"name": "b", "devices": [f"x{number}"]}), 0
+            )
+        rig.drain()
         work = runs_pb2.MarkRunRequest(run=run_id, work={"amounts": {"samples": 5}})
         rig.book.mark(work, ns(100))
         rig.drain()

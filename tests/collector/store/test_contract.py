@@ -211,7 +211,7 @@ def test_epochs_that_overlap_keep_their_wall_pairs_apart(store):
     store.add_wall_pairs([(10, 3)])
     assert store.epoch_wall_pairs(1) == [(10, 5), (20, 7)]
     assert (store.epoch_wall_pairs(newest), store.epoch_wall_pairs(2)) == ([(10, 900)], [])
-    assert (store.wall_pairs(None), store.wall_pairs(1)) == ([(10, 3)], [])
+    assert (store.epoch_wall_pairs(0), store.wall_pairs(1)) == ([(10, 3)], [])
 
 
 def test_runs_with_new_marks_are_told(store):

@@ -35,8 +35,15 @@ def at_wall_time(store: Store, wall_ns: int, own: int, rather: int = 0) -> LineT
     return min(found)[2] if found else LineTime(wall_ns, 0)
 
 
+def farthest_wall_ns(store: Store) -> int:
+    """The most by which any collector's line has lain from Unix time."""
+    epochs = 0, *(epoch.id for epoch in store.epochs())
+    pairs = (pair for epoch in epochs for pair in store.epoch_wall_pairs(epoch))
+    return max((abs(wall_ns - line_ns) for line_ns, wall_ns in pairs), default=0)
+
+
 def _wall_of(store: Store, epoch: Epoch) -> WallMap:
-    unnamed = store.wall_pairs(None)
+    unnamed = store.epoch_wall_pairs(0)
     pairs = [pair for pair in unnamed if epoch.start_ns <= pair[0] <= epoch.last_ns]
     pairs = sorted([*pairs, *store.epoch_wall_pairs(epoch.id)])
     shift_ns = WallMap(unnamed).shift_at(epoch.start_ns)

@@ -9,7 +9,7 @@ from joulemesh_collector.model.source_problems import problem_of
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.live import dismissals
 from joulemesh_collector.pipeline.live.trails import Rows, Trail, Trails
-from joulemesh_collector.store.interface import RefusalLog, Store, Stream
+from joulemesh_collector.store.interface import Store, Stream
 from joulemesh_proto import layouts
 from joulemesh_proto.channels import BYTES, WORK, Channel
 from joulemesh_proto.v1 import ingest_pb2, readings_pb2
@@ -226,11 +226,10 @@ class Agents:
 
     def _refused(self, placer: Placer, now_s: float) -> set[str]:
         """A refused agent tries again every few seconds, for as long as it runs."""
-        refusals = self._store.refusals() if isinstance(self._store, RefusalLog) else []
         since_ns = self._zero_ns + round((now_s - _SILENT_S) * 1e9)
         return {
             name
-            for name, (_, last_ns) in refusals
+            for name, (_, last_ns) in self._store.refusals()
             if last_ns + placer.home.bridge_at(last_ns).shift_ns >= since_ns
         }
 

@@ -11,8 +11,7 @@ from joulemesh_collector.analysis.accounting import counted_power
 from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.integrate.curve import Integral, Span
 from joulemesh_collector.model.live import DeviceEnergy, DevicePower, History, Metered
-from joulemesh_collector.model.membership import Member, membership
-from joulemesh_collector.model.system import System
+from joulemesh_collector.model.membership import Member
 from joulemesh_collector.model.trace import Floats
 from joulemesh_collector.pipeline.live import terms
 from joulemesh_collector.pipeline.live.agents import REACH_S, Agents, Front, Fronts
@@ -78,8 +77,8 @@ class _Family:
 
 
 class Devices:
-    def __init__(self, agents: Agents, system: System, families: Families) -> None:
-        self._agents, self._families, self._specs = agents, families, system.by_name()
+    def __init__(self, agents: Agents, families: Families) -> None:
+        self._agents, self._families = agents, families
         self._by_root: dict[str, _Family] = {}
         self._energy_j: dict[Metered, float] = defaultdict(float)
         self._recent = Recent()
@@ -133,9 +132,7 @@ class Devices:
         )
 
     def _family(self, root: str) -> _Family:
-        names = self._families.members(root)
-        specs = tuple(self._specs[name].bare() for name in names if name in self._specs)
-        return _Family(dict(membership(tuple(names), System(device=specs))))
+        return _Family(self._families.metered(self._families.members(root)))
 
     def _follow(self, family: _Family, end_s: float) -> bool:
         """By its plans. False if something is amiss, when what was added so far stays counted."""

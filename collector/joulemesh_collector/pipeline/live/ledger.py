@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -17,7 +17,6 @@ from joulemesh_collector.model.windows import common
 from joulemesh_collector.pipeline.live import terms
 from joulemesh_collector.pipeline.live.agents import FORGOTTEN_S, REACH_S, Agents, Front
 from joulemesh_collector.pipeline.live.terms import Query, Term
-from joulemesh_proto.channels import Channel
 from joulemesh_proto.gpu_lists import is_named
 from joulemesh_proto.kubernetes import POD_UID
 
@@ -205,11 +204,9 @@ class Ledger:
 
     def _ask(self, query: Query, run: Run, span: Span, known_s: float) -> Stretch:
         stays = [stay for name in self.members for stay in run.stays_by_node.get(name, ())]
-        edges_s = [query.seconds(edge) for stay in stays for edge in stay.window]
-        stretch = Stretch(
-            span[1], renew_s=min((s for s in edges_s if s >= span[1]), default=np.inf)
-        )
-        visits = [(query.seconds(a), query.seconds(b)) for a, b in (stay.window for stay in stays)]
+        visits = [_since(query, 0.0, stay.window) for stay in stays]
+        coming_s = (edge_s for visit in visits for edge_s in visit if edge_s >= span[1])
+        stretch = Stretch(span[1], renew_s=min(coming_s, default=np.inf))
         if run.stays and (there := common(visits, [span])):
             span = there[0][0], there[-1][1]
         elif run.stays and not (self._serves(run) and common(_occupied(query, run), [span])):
@@ -329,16 +326,12 @@ class _Planner:
 
     def _terms(
         self, weighted: list[tuple[Series, float]], spans: Sequence[Span]
-    ) -> Iterator[tuple[Term, float]]:
+    ) -> list[tuple[Term, float]]:
         end_s, origin_s = self._stretch.end_s, self._origin_s
         own = [(origin_s + start, origin_s + end) for start, end in spans]
         if self._lasts(spans):
             own[-1] = own[-1][0], end_s
-
-        def spans_of(_: Channel) -> list[Span]:
-            return own
-
-        yield from terms.terms_of(self._agents, weighted, spans_of, origin_s, end_s)
+        return terms.terms_of(self._agents, weighted, lambda _: own, origin_s, end_s)
 
     def _lasts(self, spans: Sequence[Span]) -> bool:
         return bool(spans) and self._origin_s + spans[-1][1] >= self._stretch.end_s - 1e-6

@@ -7,7 +7,7 @@ from joulemesh_collector.analysis.report.efficiency import with_token_total
 from joulemesh_collector.model.live import Amounts, RunState
 from joulemesh_collector.model.marks import from_marks
 from joulemesh_collector.model.membership import families
-from joulemesh_collector.model.run import PERFORMANCE, Phase, Run, Window
+from joulemesh_collector.model.run import Run, Window
 from joulemesh_collector.model.stay import are_pods
 from joulemesh_collector.pipeline.clocks.timebase import LineTime
 from joulemesh_collector.pipeline.live import ledger
@@ -178,11 +178,8 @@ class _Watched:
 
     def _is_pruned(self, of: Ledger, window: Window) -> bool:
         store, placer, _ = self.marked.query
-        phases = (Phase(PERFORMANCE, (window,)),)
-        run = msgspec.structs.replace(self.marked.run, phases=phases, devices=tuple(of.members))
-        return bool(
-            pruned.findings(store, run, delivery.suppliers(store, of.members, window, placer))
-        )
+        found = delivery.suppliers(store, of.members, window, placer)
+        return bool(pruned.devices(store, of.members, window, found))
 
 
 class Runs:

@@ -31,7 +31,7 @@ class Watch:
         self._zero_ns = now_ns // (STEP_S * 10**9) * STEP_S * 10**9
         self._agents = Agents(store, self._zero_ns)
         self._families = Families(system)
-        self._devices = Devices(self._agents, system, self._families)
+        self._devices = Devices(self._agents, self._families)
         self._runs = Runs(self._agents, (now_ns - self._zero_ns) / 1e9)
 
     def look(self, now_ns: LineTime, *, history: bool = False) -> ClusterState:

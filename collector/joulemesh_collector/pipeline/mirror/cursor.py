@@ -33,7 +33,7 @@ class Cursor(msgspec.Struct, kw_only=True):
     store_id: str = ""
     marks_seen: int = 0
     mark_counts: dict[str, int] = {}
-    """Instead, of a shared store, whose marks have no one order."""
+    """Of a shared store, which may name a run that has no new mark."""
     runs_due: set[str] = set()
     run_times: dict[str, int] = {}
     """The time of each run's point, which a better result must overwrite."""

@@ -17,7 +17,6 @@ _PATIENCE_NS = 60 * 10**9
 """A run that still waits for a device after this long is written as incomplete."""
 _LONGEST_REST_NS = 600 * 10**9
 _RUNS_AT_ONCE = 16
-_RUNS_WATCHED = 32
 _ENERGY = (
     *("total_j", "low_j", "high_j", "dc_j", "measured_j", "estimated_j", "declared_j"),
     *("metered_j", "own_gpus_j", "side", "boundary"),
@@ -65,12 +64,10 @@ class Results:
 
     def _marked(self) -> list[str]:
         store, cursor = self._store, self._file.cursor
+        marked, cursor.marks_seen = store.runs_marked_since(cursor.marks_seen)
         if not store.shared:
-            marked, cursor.marks_seen = store.runs_marked_since(cursor.marks_seen)
             return marked
-        ids, known = store.run_ids(), cursor.mark_counts
-        watched = {*ids[:_RUNS_WATCHED], *(set(ids) - known.keys())}
-        counts = {run_id: len(store.marks(run_id)) for run_id in watched}
+        known, counts = cursor.mark_counts, {run_id: len(store.marks(run_id)) for run_id in marked}
         cursor.mark_counts = known | counts
         return [run_id for run_id, count in counts.items() if count != known.get(run_id)]
 
@@ -91,7 +88,7 @@ class Results:
         if run.open:
             # One whose process falls silent ends with no new mark.
             beats = any(mark.HasField("alive") for _, mark in self._store.marks(run_id))
-            return b"", not (self._store.shared or beats or placer.own_streams)
+            return b"", not (beats or placer.own_streams)
         request = runs_pb2.GetReportRequest(runs=[run_id])
         if late := results.awaited_devices(self._store, request, now_ns):
             if (age_ns := now_ns - run.span[1]) < _PATIENCE_NS:

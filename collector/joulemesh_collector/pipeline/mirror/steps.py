@@ -13,7 +13,6 @@ from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.integrate.block import Block
 from joulemesh_collector.analysis.integrate.curve import Curve, Flags
 from joulemesh_collector.analysis.integrate.series import Series
-from joulemesh_collector.model.membership import membership
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.model.system import System
 from joulemesh_collector.model.trace import Floats, Stamps
@@ -36,16 +35,11 @@ _FLAG = b"false", b"true"
 class Steps:
     def __init__(self, store: Store, system: System, step_s: int, *, means: bool) -> None:
         self._store, self._step_s, self._means = store, step_s, means
-        self._specs, self._families = system.by_name(), Families(system)
+        self._families = Families(system)
 
     def roles(self) -> dict[str, str]:
-        """Of all devices that are read, with what the system description says going first."""
-        roles = self._store.devices()
-        for name, role in roles.items():
-            stated = self._specs[name].role if name in self._specs else None
-            is_rack = role == "node" and self._families.is_holder(name)
-            roles[name] = stated or ("rack" if is_rack else role)
-        return roles
+        read = self._store.devices()
+        return {name: self._families.role(name, role) for name, role in read.items()}
 
     def windows(self, changed: Iterable[tuple[str, Window]]) -> Iterator[tuple[list[str], Window]]:
         """A device goes with all that holds it or lies in it, since only one of them may count."""
@@ -83,8 +77,7 @@ class Steps:
         )
         edges, last = (edges_ns - edges_ns[0]) / 1e9, len(edges_ns) - 1 - after
         on_line = edges_ns + (placer.wall.to_clock(unix_ns[0]) - unix_ns[0])
-        specs = tuple(self._specs[name].bare() for name in names if name in self._specs)
-        members = membership(tuple(names), System(device=specs))
+        members = self._families.metered(names)
         further: dict[tuple[int, int], list[str]] = defaultdict(list)
         for family in energy(self._store, placer, members, on_line.tolist()):
             first, needed_s = reach.needed(family, edges, before, last, reach_s)

@@ -15,8 +15,7 @@ from joulemesh_collector.pipeline.clocks.peer_exchanges import Bridge
 from joulemesh_collector.pipeline.query.delivery import Supplier
 from joulemesh_collector.pipeline.query.reading import margin_s
 from joulemesh_collector.pipeline.runs import sharing
-from joulemesh_collector.store.interface import RefusalLog, Store, Stream
-from joulemesh_collector.store.sqlite.clocks import EXCHANGES_AROUND
+from joulemesh_collector.store.interface import EXCHANGES_AROUND, Store, Stream
 from joulemesh_proto import __version__
 
 _SLACK_NS = 60 * 10**9
@@ -141,7 +140,6 @@ def _began_later(stream: Stream, run: Run, placer: Placer, clocked: dict[str, in
 def _context(store: Store, run: Run, placer: Placer, now_ns: int) -> str:
     start_ns, end_ns = run.span
     edges = {edge for phase in run.phases for window in phase.windows for edge in window}
-    refusals = store.refusals() if isinstance(store, RefusalLog) else []
     parts = (
         msgspec.structs.replace(run, name="", labels={}, system=run.system.without_factors()),
         [placer.edge_bound_s(edge, 0) for edge in sorted(edges)],
@@ -150,7 +148,7 @@ def _context(store: Store, run: Run, placer: Placer, now_ns: int) -> str:
         sharing.beside(store, run, placer, now_ns).company,
         sorted(
             agent
-            for agent, (first_ns, last_ns) in refusals
+            for agent, (first_ns, last_ns) in store.refusals()
             if first_ns - _SLACK_NS <= end_ns and start_ns <= last_ns + _SLACK_NS
         ),
     )

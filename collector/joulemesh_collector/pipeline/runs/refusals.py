@@ -6,7 +6,7 @@ from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import Run
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.query.delivery import Supplier
-from joulemesh_collector.store.interface import RefusalLog, Store
+from joulemesh_collector.store.interface import Store
 from joulemesh_proto import nodeset
 
 _RETRY_NS = 10 * 10**9
@@ -15,7 +15,7 @@ _RETRY_NS = 10 * 10**9
 
 def findings(store: Store, run: Run, found: Iterable[Supplier], placer: Placer) -> list[Finding]:
     refused: dict[str, set[str]] = {}
-    for agent, tries in store.refusals() if isinstance(store, RefusalLog) else ():
+    for agent, tries in store.refusals():
         first_ns, last_ns = (at + placer.home.bridge_at(at).shift_ns for at in tries)
         if first_ns - _RETRY_NS <= run.span[1] and run.span[0] <= last_ns + _RETRY_NS:
             refused[agent] = set()

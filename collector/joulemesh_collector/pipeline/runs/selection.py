@@ -7,6 +7,7 @@ from fnmatch import translate
 from itertools import islice
 
 from joulemesh_collector.model.marks import key_of
+from joulemesh_collector.pipeline.clocks.epochs import farthest_wall_ns
 from joulemesh_collector.pipeline.runs.run_registry import RunBook, UnknownRunError
 from joulemesh_collector.store.interface import RunEntry, Store
 from joulemesh_proto import labels, limits
@@ -112,9 +113,7 @@ def has_dates(store: Store, book: RunBook, asked: RunSelection) -> Callable[[Run
     since_ns, until_ns = asked.since_ns, asked.until_ns if asked.HasField("until_ns") else 1 << 64
     if until_ns <= since_ns:
         raise InputError("no run can start between those times; put since before until")
-    epochs = 0, *(epoch.id for epoch in store.epochs())
-    pairs = (pair for epoch in epochs for pair in store.epoch_wall_pairs(epoch))
-    slack_ns = _SLACK_NS + max((abs(wall_ns - line_ns) for line_ns, wall_ns in pairs), default=0)
+    slack_ns = _SLACK_NS + farthest_wall_ns(store)
 
     def fits(run: RunEntry) -> bool:
         if run.start_ns is not None and run.end_ns is not None:

@@ -97,9 +97,6 @@ class Bill:
                 self.sums.close(self._closed)
                 self._closed += 1
 
-    def _is_wanted(self, run_id: str) -> bool:
-        return self._selected is None or run_id in self._selected
-
     def _counts_work(self, of: Loaded) -> bool:
         own = (layout for each in of.placer.own_streams for layout in self._store.layouts(each.key))
         return any(each.quantity == WORK for layout in own for each in channels_of(layout))
@@ -148,7 +145,7 @@ class Bill:
         first, last = edges[bisect_right(edges, span[0]) - 1], edges[bisect_left(edges, span[1])]
         if (first, last) == span:
             return span
-        loaded = (self._runs.load(run) for run in table.runs if self._is_wanted(run))
+        loaded = (self._runs.load(run) for run in table.runs if self._walk.is_wanted(run))
         held = [
             (start + shift_ns + _SAME_TIME_NS, end + shift_ns - _SAME_TIME_NS)
             for each in loaded
@@ -234,9 +231,9 @@ class Bill:
         notes = [n for n in of.notes if n.piece is None or pieces.start <= n.piece < pieces.stop]
         if self._selected is not None:
             notes = [
-                note if any(map(self._is_wanted, note.runs)) else replace(note, runs=())
+                note if any(map(self._walk.is_wanted, note.runs)) else replace(note, runs=())
                 for note in notes
-                if self._rest or not note.runs or any(map(self._is_wanted, note.runs))
+                if self._rest or not note.runs or any(map(self._walk.is_wanted, note.runs))
             ]
         if self._rest or not notes:
             yield from notes

@@ -7,6 +7,7 @@ from msgspec import structs
 
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.model.system import System, system_from_json
+from joulemesh_collector.pipeline.clocks.epochs import farthest_wall_ns
 from joulemesh_collector.pipeline.runs.run_registry import load_run
 from joulemesh_collector.pipeline.runs.sharing import Loaded
 from joulemesh_collector.pipeline.usage.page import Array, Names, keys_of
@@ -27,9 +28,7 @@ class KnownRuns:
     @cached_property
     def slack_ns(self) -> int:
         """More than any collector's line lies from Unix time."""
-        epochs = 0, *(epoch.id for epoch in self._store.epochs())
-        pairs = (pair for epoch in epochs for pair in self._store.epoch_wall_pairs(epoch))
-        return _SLACK_NS + max((abs(wall - line) for line, wall in pairs), default=0)
+        return _SLACK_NS + farthest_wall_ns(self._store)
 
     @cached_property
     def index(self) -> dict[str, ClusterRun]:

@@ -130,7 +130,7 @@ class Walk:
             for name in each.devices
         ]
 
-    def _is_wanted(self, run_id: str) -> bool:
+    def is_wanted(self, run_id: str) -> bool:
         return self._selected is None or run_id in self._selected
 
     def cluster(self, edges_ns: Sequence[int]) -> Page:
@@ -147,7 +147,7 @@ class Walk:
             and (each.placer.run_id == run_id or run_id in (self._selected or ()))
         ]
         holders = sharing.holders(runs, placer)
-        wanted = [h for h in holders if self._is_wanted(h.id) and common([h.window], [window])]
+        wanted = [h for h in holders if self.is_wanted(h.id) and common([h.window], [window])]
         named = [name for each in wanted for name in each.nodes]
         devices = tuple(dict.fromkeys([*(self._devices if self._everything else ()), *named]))
         used = {name for each in wanted for name in each.equipment}
@@ -195,7 +195,7 @@ class Walk:
         imported: dict[str, list[Window]] = defaultdict(list)
         for stream in self._store.all_streams():
             run_id = stream.origin.run_id
-            if stream.origin.timebase != TIMEBASE_UNIX or not self._is_wanted(run_id):
+            if stream.origin.timebase != TIMEBASE_UNIX or not self.is_wanted(run_id):
                 continue
             if self._store.find_run(run_id) == run_id:
                 each = load(run_id)
@@ -210,7 +210,7 @@ class Walk:
                         yield each, [each], timed
 
     def _counts(self, run: Run, times: Sequence[Window]) -> bool:
-        if not (self._is_wanted(run.id) or run.id in self.logged):
+        if not (self.is_wanted(run.id) or run.id in self.logged):
             return False
         twice = self._read_by_agents(run, times)
         self.read_twice.update(twice)
@@ -246,7 +246,7 @@ class Walk:
         times: Sequence[Window] = (),
     ) -> tuple[Page, list[set[str]]]:
         """With the devices that were not read throughout each piece. Only `times` count, if given."""
-        wanted = {each.id for each in scene.holders if self._is_wanted(each.id)}
+        wanted = {each.id for each in scene.holders if self.is_wanted(each.id)}
         holders = [*scene.holders, *scene.foreign]
         by_id = {each.id: each for each in holders}
         tallies = [

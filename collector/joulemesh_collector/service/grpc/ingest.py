@@ -15,7 +15,7 @@ from joulemesh_collector.service.grpc.acks import PacedAcks
 from joulemesh_collector.service.grpc.admission import GroupOpener, Lobby
 from joulemesh_collector.service.grpc.names import Names, NameTakenError
 from joulemesh_collector.service.grpc.writer import GroupWriter, StoreThread
-from joulemesh_collector.store.interface import Delivery, RefusalLog, StoreError, Stream
+from joulemesh_collector.store.interface import Delivery, StoreError, Stream
 from joulemesh_proto import layouts, limits
 from joulemesh_proto.codec import CodecError
 from joulemesh_proto.errors import InputError, JoulemeshError
@@ -252,8 +252,7 @@ class IngestService(ingest_pb2_grpc.IngestServiceServicer):
             await context.write(ingest_pb2.StreamResponse(welcome=welcome))
             await self._converse(session, requests, context)
         except NameTakenError:
-            if isinstance(store, RefusalLog):
-                await self._thread.call(store.note_refusal, stream.key, self._line.now_ns())
+            await self._thread.call(store.note_refusal, stream.key, self._line.now_ns())
             raise
         finally:
             session.end("the stream is over")

@@ -56,13 +56,12 @@ async def watching(
         closing(StoreThread(open_store(location), "pods")) as thread,
         closing(PodWatch(api, config.namespaces)) as watch,
     ):
-        lease = Lease(api, config.lease, config.lease_s) if config.lease else None
-        job = _Job(api, config, watch, lease, thread, Ledger(thread.store, line, config))
+        job = _Job(api, config, watch, thread, line)
         loops = [
             _repeat(lambda: job.mark(flush), _ROUND_S),
             _repeat(lambda: job.tell(runs), _ROUND_S),
         ]
-        if lease:
+        if lease := job.lease:
             loops.append(_repeat(lambda: asyncio.to_thread(lease.renew), config.lease_s / 5))
         try:
             async with in_background(*loops):
@@ -89,16 +88,11 @@ async def _repeat(action: Callable[[], Awaitable[None]], pause_s: float) -> None
 
 class _Job:
     def __init__(
-        self,
-        api: Api,
-        config: KubernetesConfig,
-        watch: PodWatch,
-        lease: Lease | None,
-        thread: StoreThread,
-        ledger: Ledger,
+        self, api: Api, config: KubernetesConfig, watch: PodWatch, thread: StoreThread, line: Line
     ) -> None:
-        self._api, self._config, self._watch, self._lease = api, config, watch, lease
-        self._thread, self._ledger = thread, ledger
+        self._api, self._config, self._watch = api, config, watch
+        self._thread, self._ledger = thread, Ledger(thread.store, line, config)
+        self.lease = Lease(api, config.lease, config.lease_s) if config.lease else None
         self._changes: int | None = None
         self._leading = False
         self._untold: dict[str, tuple[float, PodRun]] = {}
@@ -110,7 +104,7 @@ class _Job:
             await asyncio.to_thread(self._watch.await_list, _ROUND_S)
         if problem := self._watch.problem:
             raise JoulemeshError(problem)
-        leading = self._lease is None or self._lease.held
+        leading = self.lease is None or self.lease.held
         if leading != self._leading:
             log.info("kubernetes: %s", "marking pods' runs" if leading else "the lease is lost")
             self._leading, self._changes = leading, None

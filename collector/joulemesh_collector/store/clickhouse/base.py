@@ -7,7 +7,7 @@ from collections.abc import Iterable
 from joulemesh_collector.store.clickhouse import head, schema
 from joulemesh_collector.store.clickhouse.cohort import Cohort
 from joulemesh_collector.store.clickhouse.head import Head
-from joulemesh_collector.store.clickhouse.records import LARGEST, Kind, Record, among, digest
+from joulemesh_collector.store.clickhouse.records import Kind, Record, among, digest
 from joulemesh_collector.store.clickhouse.shard import Shard
 from joulemesh_collector.store.interface import StoreError
 from joulemesh_collector.store.location import Servers
@@ -49,15 +49,17 @@ class ClickHouseBase:
         self._order = max(time.time_ns(), self._order + 1, after + 1)
         return self._order
 
+    def _order_after(self, kind: Kind, where: str = "1") -> int:
+        """Another collector's wall clock may be ahead of this one's."""
+        earlier = self._first.select(kind, where, bare=True)
+        return self._next_order(max((row.version for row in earlier), default=0))
+
     def _end_cohort(self) -> None:
         self._cohort = Cohort([], self.shard_of)
 
     def _write(self, shard: Shard, rows: list[Record]) -> None:
         self._end_cohort()
         shard.write(rows)
-
-    def _alive(self, where: str) -> str:
-        return f"{self._first.table} FINAL PREWHERE {where} WHERE version < {LARGEST}"
 
     def _by_shard(self, streams: Iterable[int]) -> dict[Shard, list[int]]:
         found = defaultdict(list)

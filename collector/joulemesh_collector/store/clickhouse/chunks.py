@@ -16,7 +16,7 @@ from joulemesh_collector.store.clickhouse.base import ClickHouseBase, heads_in
 from joulemesh_collector.store.clickhouse.cohort import Cohort
 from joulemesh_collector.store.clickhouse.head import Head
 from joulemesh_collector.store.clickhouse.readings import chunk_records
-from joulemesh_collector.store.clickhouse.records import LARGEST, Kind, Record, digest
+from joulemesh_collector.store.clickhouse.records import LARGEST, Kind, Record, among, digest
 from joulemesh_collector.store.clickhouse.shard import Shard
 from joulemesh_collector.store.interface import Compaction
 from joulemesh_proto.v1 import ingest_pb2
@@ -98,10 +98,7 @@ class ClickHouseChunks(ClickHouseBase):
         self, shard: Shard, streams: list[int]
     ) -> dict[int, tuple[_Frontier, list[Record]]]:
         """Each stream's frontier, and the batches past it without their bodies, in order."""
-        owners = f"owner IN ({', '.join(f'{key:d}' for key in streams)})"
-        states = shard.rows(
-            shard.query(f"kind IN ({Kind.STREAM:d}, {Kind.FRONTIER:d}) AND {owners}")
-        )
+        states = shard.select((Kind.STREAM, Kind.FRONTIER), " OR ".join(among("owner", streams)))
         frontiers = _frontiers([row for row in states if row.kind == Kind.FRONTIER])
         found: dict[int, tuple[_Frontier, list[Record]]] = {}
         each = ["0"]
@@ -110,8 +107,7 @@ class ClickHouseChunks(ClickHouseBase):
             found[head.key] = done, []
             since = done.at if head.rising else -LARGEST
             each.append(f"(owner = {head.key} AND at >= {since} AND number > {done.sequence})")
-        where = f"kind = {Kind.BATCH:d} AND ({' OR '.join(each)})"
-        for row in sorted(shard.rows(shard.query(where, body="''")), key=_sequence):
+        for row in sorted(shard.select(Kind.BATCH, " OR ".join(each), bare=True), key=_sequence):
             found[row.owner][1].append(row)
         return found
 

@@ -11,8 +11,7 @@ from joulemesh_collector.store.clickhouse.base import ClickHouseBase, heads_in
 from joulemesh_collector.store.clickhouse.cohort import overlapping
 from joulemesh_collector.store.clickhouse.head import Head, wall_pair_record
 from joulemesh_collector.store.clickhouse.records import Kind, Record, bounded
-from joulemesh_collector.store.interface import ClockExchange, Epoch, Meeting
-from joulemesh_collector.store.sqlite.clocks import EXCHANGES_AROUND
+from joulemesh_collector.store.interface import EXCHANGES_AROUND, ClockExchange, Epoch, Meeting
 from joulemesh_proto.v1 import ingest_pb2
 
 _NEIGHBOURS_NS = 180 * 10**9
@@ -25,12 +24,8 @@ def epoch_record(epoch: Epoch) -> Record:
 
 class ClickHouseClocks(ClickHouseBase):
     def claim_epoch(self, candidate: Epoch) -> Epoch:
-        since_boot_ns = candidate.start_ns - candidate.shift_ns
-        for epoch in self.epochs():
-            # A clock that is behind its epoch's start belongs to a restored machine.
-            same_boot = candidate.boot_id and epoch.boot_id == candidate.boot_id
-            if same_boot and since_boot_ns >= epoch.start_ns - epoch.shift_ns - 10**9:
-                return epoch
+        if stored := candidate.same_boot_in(self.epochs()):
+            return stored
         self._write(self._first, [epoch_record(candidate)])
         return candidate
 
@@ -54,8 +49,8 @@ class ClickHouseClocks(ClickHouseBase):
         rows = self._first.select(Kind.WALL_PAIR, f"owner = {-epoch:d}")
         return [(row.at, msgpack.decode(row.body)) for row in rows]
 
-    def wall_pairs(self, stream: int | None) -> list[tuple[int, int]]:
-        rows = self._of_stream(Kind.WALL_PAIR, stream or 0)
+    def wall_pairs(self, stream: int) -> list[tuple[int, int]]:
+        rows = self._of_stream(Kind.WALL_PAIR, stream)
         return [(row.at, msgpack.decode(row.body)) for row in rows]
 
     def exchanges(self, stream: int, start_ns: int, end_ns: int) -> list[ClockExchange]:

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
 from joulemesh_collector.model.run import Window
+from joulemesh_collector.store.clickhouse import records
 from joulemesh_collector.store.clickhouse.head import Head
 from joulemesh_collector.store.clickhouse.records import LARGEST, Kind, Record, among, bounded
 from joulemesh_collector.store.clickhouse.shard import Shard
@@ -28,7 +29,7 @@ def overlapping(kinds: Iterable[Kind], spans: dict[int, Window]) -> str:
         each.append(
             f"(owner = {stream:d} AND at >= {bounded(start_ns)} AND {start} <= {bounded(end_ns)})"
         )
-    return f"{next(among('kind', kinds))} AND ({' OR '.join(each)})"
+    return f"{records.of_kinds(kinds)} AND ({' OR '.join(each)})"
 
 
 class _Queue:

@@ -26,7 +26,7 @@ class ClickHouseLedger(ClickHouseBase):
 
     def pages(self, window: Window) -> Iterator[tuple[Window, bytes]]:
         within = f"owner = 0 AND at > {bounded(window[0] - PAGE_NS)} AND at < {bounded(window[1])}"
-        starts = sorted(row.at for row in self._bare(Kind.PAGE, within))
+        starts = [row.at for row in self._first.select(Kind.PAGE, within, bare=True)]
         for first in range(0, len(starts), _PAGES_AT_ONCE):
             some = starts[first : first + _PAGES_AT_ONCE]
             where = f"owner = 0 AND at >= {some[0]} AND at <= {some[-1]}"
@@ -45,10 +45,3 @@ class ClickHouseLedger(ClickHouseBase):
     def note(self, key: str) -> str:
         rows = self._first.select(Kind.NOTE, f"owner = {digest(key)}")
         return "".join(row.body.decode() for row in rows)
-
-    def _bare(self, kind: Kind, where: str) -> list[Record]:
-        return self._first.rows(self._first.query(f"kind = {kind:d} AND {where}", body="''"))
-
-    def _order_after(self, kind: Kind, where: str) -> int:
-        """Another collector's wall clock may be ahead of this one's."""
-        return self._next_order(max((row.version for row in self._bare(kind, where)), default=0))

@@ -253,10 +253,10 @@ def _bytes(batches: Iterable[ingest_pb2.Batch]) -> list[bytes]:
     return sorted(batch.SerializeToString() for batch in batches)
 
 
-def _shared_facts(store: SqliteStore | ClickHouseStore) -> object:
+def _shared_facts(store: Store) -> object:
     epochs = sorted(store.epochs(), key=lambda epoch: epoch.id)
     return (
-        *(store.run_ids(), store.devices().keys(), epochs, store.wall_pairs(None)),
+        *(store.run_ids(), store.devices().keys(), epochs, store.epoch_wall_pairs(0)),
         [store.epoch_wall_pairs(epoch.id) for epoch in epochs],
         [[meeting[1:] for meeting in store.meetings(epoch.id)] for epoch in epochs],
         [sorted(store.runs_near(*_EVER, embedded=own)) for own in (False, True)],

@@ -51,6 +51,9 @@ class Kind(IntEnum):
     NOTE = 42  # its key's digest
 
 
+Kinds = Kind | Iterable[Kind]
+
+
 class Record(NamedTuple):
     kind: int
     owner: int = 0
@@ -90,6 +93,10 @@ def among(column: str, numbers: Iterable[int]) -> Iterator[str]:
     ordered = sorted(set(numbers))
     for first in range(0, len(ordered), _PER_QUERY):
         yield f"{column} IN ({','.join(f'{n:d}' for n in ordered[first : first + _PER_QUERY])})"
+
+
+def of_kinds(kinds: Kinds) -> str:
+    return next(among("kind", [kinds] if isinstance(kinds, Kind) else kinds))
 
 
 def to_native(records: Sequence[Record]) -> bytes:

@@ -1,7 +1,6 @@
 """The ClickHouse store's runs and their marks, all on the first shard."""
 
 import secrets
-import struct
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -142,9 +141,11 @@ class ClickHouseRuns(ClickHouseBase):
         near = (r for r, at in starts.items() if at <= end_ns and ends.get(r, start_ns) >= start_ns)
         ids, found = {digest(run_id): run_id for run_id in near}, {}
         for where in among("owner", ids):
-            namings, marks = self._namings(where), self._marks_where(where)
-            counts = self._first.read(f"SELECT owner, count() FROM {marks} GROUP BY owner")
-            counted = dict(struct.iter_unpack("<2q", counts))
+            counts = self._first.numbers("owner, count()", Kind.MARK, where, "GROUP BY owner")
+            namings, counted = (
+                self._namings(where),
+                dict(zip(counts[::2], counts[1::2], strict=True)),
+            )
             for row in reversed(self._first.select(Kind.RUN, where)):
                 (id_, name, _), now = msgpack.decode(row.body), namings.get(row.owner) or Naming()
                 about = starts[id_], ends.get(id_), counted.get(row.owner, 0), bool(row.number)
@@ -152,15 +153,10 @@ class ClickHouseRuns(ClickHouseBase):
         return list(found.values())
 
     def marking_streams(self) -> set[int]:
-        streams = self._first.read(f"SELECT DISTINCT at FROM {self._marks_where('at != 0')}")
-        return {key for (key,) in struct.iter_unpack("<q", streams)}
-
-    def _marks_where(self, where: str) -> str:
-        return self._alive(f"kind = {Kind.MARK:d} AND {where}")
+        return set(self._first.numbers("DISTINCT at", Kind.MARK, "at != 0"))
 
     def set_system(self, system_json: str) -> None:
-        earlier = max((row.version for row in self._first.select(Kind.SYSTEM)), default=0)
-        row = Record(Kind.SYSTEM, version=self._next_order(earlier), body=system_json.encode())
+        row = Record(Kind.SYSTEM, version=self._order_after(Kind.SYSTEM), body=system_json.encode())
         self._write(self._first, [row])
 
     def system(self) -> str:
@@ -169,8 +165,8 @@ class ClickHouseRuns(ClickHouseBase):
     def put_result(self, run_id: str, result: Result, report: bytes) -> None:
         if not self._has(run_id):
             return
-        where = f"kind IN ({Kind.RESULT:d}, {Kind.RESULT_REPORT:d}) AND owner = {digest(run_id)}"
-        earlier = self._first.rows(self._first.query(where, body="''"))
+        kinds = Kind.RESULT, Kind.RESULT_REPORT
+        earlier = self._first.select(kinds, f"owner = {digest(run_id)}", bare=True)
         order = self._next_order(max((row.at for row in earlier), default=0))
         new = result_records(run_id, result, report, order)
         self._write(self._first, [*(row.removal() for row in earlier), *new])
@@ -198,7 +194,7 @@ class ClickHouseRuns(ClickHouseBase):
 
     def runs_marked_since(self, seen: int) -> tuple[list[str], int]:
         """Marks are counted, since collectors' writes may land out of order. It may give more runs."""
-        rows = self._first.rows(self._first.query(f"kind = {Kind.MARK:d}", body="''", removed=True))
+        rows = self._first.rows(self._first.query(f"kind = {Kind.MARK:d}", bare=True, removed=True))
         newest = sorted(row.version for row in rows if row.version < LARGEST)
         newest = newest[: max(0, len(rows) - seen)]
         limit = min(newest[-1] + _LATE_NS, LARGEST - 1) if newest else -1
@@ -217,9 +213,7 @@ class ClickHouseRuns(ClickHouseBase):
         if not run_id:  # Streams of no one run have the empty id.
             return
         owners = [digest(run_id), *(stream.key for stream in self.run_streams(run_id))]
-        kinds = ", ".join(f"{kind:d}" for kind in Kind)
-        where = f"kind IN ({kinds}) AND owner IN ({', '.join(map(str, owners))})"
-        rows = self._first.rows(self._first.query(where, body="''"))
+        rows = self._first.select(Kind, " OR ".join(among("owner", owners)), bare=True)
         self._write(self._first, [row.removal() for row in rows])
 
     def _has(self, run_id: str) -> bool:

@@ -1,13 +1,14 @@
 """One shard: writes that a majority of its replicas hold, and reads from one that is current."""
 
 import random
+import struct
 import time
 from collections.abc import Callable, Sequence
 from typing import TypeVar
 
 from joulemesh_collector.store.clickhouse import records, schema
 from joulemesh_collector.store.clickhouse.connection import Connection, ServerError, literal
-from joulemesh_collector.store.clickhouse.records import Kind, Record
+from joulemesh_collector.store.clickhouse.records import Kinds, Record, of_kinds
 from joulemesh_collector.store.interface import StoreError
 from joulemesh_collector.store.location import Servers
 
@@ -121,17 +122,23 @@ class Shard:
         self._on_any("write to", lambda replica: replica.alter(sql))
 
     def select(
-        self, kind: Kind, where: str = "1", *, removed: bool = False, confirmed: bool = False
+        self, kinds: Kinds, where: str = "1", *, confirmed: bool = False, **how: bool
     ) -> list[Record]:
         """In the order of their keys. With `confirmed`, none that may still miss its quorum."""
-        sql = self.query(f"kind = {kind:d} AND ({where})", removed=removed)
+        sql = self.query(f"{of_kinds(kinds)} AND ({where})", **how)
         return self.rows(f"{sql} ORDER BY {records.KEY}", confirmed=confirmed)
 
-    def query(self, where: str, *, body: str = "body", removed: bool = False) -> str:
-        """`where` must not tell the versions of a row apart."""
-        columns = ", ".join([*Record._fields[:-1], body])
+    def query(self, where: str, *, bare: bool = False, removed: bool = False) -> str:
+        """`where` must not tell the versions of a row apart. `bare` rows come with no body."""
+        columns = ", ".join([*Record._fields[:-1], "''" if bare else "body"])
         alive = "" if removed else f" WHERE version < {records.LARGEST}"
         return f"SELECT {columns} FROM {self.table} FINAL PREWHERE {where}{alive}"
+
+    def numbers(self, columns: str, kinds: Kinds, where: str = "1", then: str = "") -> list[int]:
+        """Whole numbers about the rows that are not removed, one row's after another's."""
+        rows = f"{self.table} FINAL PREWHERE {of_kinds(kinds)} AND ({where})"
+        answer = self.read(f"SELECT {columns} FROM {rows} WHERE version < {records.LARGEST} {then}")
+        return [number for (number,) in struct.iter_unpack("<q", answer)]
 
     def rows(self, sql: str, *, confirmed: bool = False) -> list[Record]:
         return records.from_row_binary(self.read(sql, confirmed=confirmed))

@@ -14,13 +14,12 @@ from msgspec import msgpack
 
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.model.windows import merged
-from joulemesh_collector.store.clickhouse import schema
+from joulemesh_collector.store.clickhouse import records, schema
 from joulemesh_collector.store.clickhouse.base import ClickHouseBase, heads_in
 from joulemesh_collector.store.clickhouse.connection import literal
 from joulemesh_collector.store.clickhouse.readings import chunk_records
 from joulemesh_collector.store.clickhouse.records import Kind, Record, among, bounded, digest
-from joulemesh_collector.store.interface import Room, Thinning, Usage
-from joulemesh_collector.store.sqlite.clocks import EXCHANGES_AROUND
+from joulemesh_collector.store.interface import EXCHANGES_AROUND, Room, Thinning, Usage
 from joulemesh_proto.v1 import ingest_pb2
 
 _READINGS = Kind.BATCH, Kind.CHUNK, Kind.ROLLUP
@@ -40,14 +39,15 @@ class ClickHouseUpkeep(ClickHouseBase):
         streams = sum(h.first_ns is not None for h in heads_in(self._everywhere(Kind.STREAM)))
         runs = len({row.owner for row in self._first.select(Kind.RUN)})
         counts = (
-            self._sum(f"SELECT count() FROM {self._alive(_of(kinds))}")
-            for kinds in ([Kind.BATCH], [Kind.CHUNK, Kind.THINNED], [Kind.EXCHANGE])
+            sum(sum(shard.numbers("count()", kinds)) for shard in self.shards)
+            for kinds in (Kind.BATCH, (Kind.CHUNK, Kind.THINNED), Kind.EXCHANGE)
         )
         return Usage(schema.FORMAT, self.used_bytes(), runs, streams, *counts)
 
     def used_bytes(self) -> int:
         """Of one replica of each shard."""
-        on_disk = self._sum(f"SELECT sum(bytes_on_disk) FROM {self._parts} AND active")
+        sql = f"SELECT sum(bytes_on_disk) FROM {self._parts} AND active"
+        on_disk = sum(int.from_bytes(shard.read(sql), "little") for shard in self.shards)
         return max(0, on_disk - self._released_bytes)
 
     @property
@@ -72,17 +72,16 @@ class ClickHouseUpkeep(ClickHouseBase):
         return min(rooms)
 
     def first_stamp(self, stream: int) -> int | None:
-        rows = self._alive(f"{_of(_ALL)} AND owner = {stream:d}")
-        return self._number(stream, f"SELECT first_ns FROM {rows} ORDER BY first_ns LIMIT 1")
+        return self._least("first_ns", _ALL, stream, "1")
 
     def first_prunable(self, stream: int, span: Window, *, thinned: bool = False) -> int | None:
-        rows = self._alive(self._inside([Kind.THINNED] if thinned else _READINGS, stream, span))
-        return self._number(stream, f"SELECT at FROM {rows} ORDER BY at LIMIT 1")
+        kinds = Kind.THINNED if thinned else _READINGS
+        return self._least("at", kinds, stream, self._inside(stream, span))
 
     def thin(self, stream: int, span: Window, convert: Thinning) -> int:
         """Of collectors that do so at once, each writes its own. Where those overlap, one counts."""
-        shard = self.shard_of(stream)
-        rows = shard.rows(f"{shard.query(self._inside(_READINGS, stream, span))} ORDER BY at")
+        found = self.shard_of(stream).select(_READINGS, self._inside(stream, span))
+        rows = sorted(found, key=lambda row: row.at)
         if not (read := [row for row in rows if row.kind != Kind.ROLLUP]):
             return 0
         made = convert([ingest_pb2.Batch.FromString(row.body) for row in read])
@@ -95,8 +94,7 @@ class ClickHouseUpkeep(ClickHouseBase):
         return len(read)
 
     def prune(self, stream: int, span: Window) -> int:
-        shard = self.shard_of(stream)
-        if not (rows := shard.rows(shard.query(self._inside(_ALL, stream, span)))):
+        if not (rows := self.shard_of(stream).select(_ALL, self._inside(stream, span))):
             return 0
         # One record stands for all that has gone from this span, now and earlier.
         earlier = [each for each in self.pruned(stream) if span[0] < each[0] and each[1] < span[1]]
@@ -140,12 +138,12 @@ class ClickHouseUpkeep(ClickHouseBase):
         self._emptied.clear()
         self._released_bytes = 0
 
-    def _inside(self, kinds: Iterable[Kind], stream: int, span: Window) -> str:
+    def _inside(self, stream: int, span: Window) -> str:
         """Batches that no compaction has claimed are left to it, and with them the newest."""
         start, end = map(bounded, span)
         claimed = max((row.version for row in self._of_stream(Kind.FRONTIER, stream)), default=0)
         return (
-            f"{_of(kinds)} AND owner = {stream:d} AND first_ns > {start} AND at > {start}"
+            f"owner = {stream:d} AND first_ns > {start} AND at > {start}"
             f" AND at < {end} AND (kind != {Kind.BATCH:d} OR number <= {claimed:d})"
         )
 
@@ -161,21 +159,13 @@ class ClickHouseUpkeep(ClickHouseBase):
         self._released_bytes += sum(len(r.body) for r in rows) - sum(len(r.body) for r in new)
         # Up to the first row that stays: one that came meanwhile, or a batch that is not claimed.
         start, end = bounded(span[0]), max(row.at for row in rows) + 1
-        inside = f"owner = {stream:d} AND {_first(kinds)} > {start} AND at > {start} AND at < {end}"
-        left = f"SELECT at FROM {self._alive(f'{_of(kinds)} AND {inside}')} ORDER BY at LIMIT 1"
-        stays = self._number(stream, left)
+        inside = f"{_first(kinds)} > {start} AND at > {start} AND at < {end}"
+        stays = self._least("at", kinds, stream, inside)
         self._emptied[kinds][stream].append((start, end if stays is None else stays))
 
-    def _number(self, stream: int, sql: str) -> int | None:
-        answer = self.shard_of(stream).read(sql)
-        return struct.unpack("<q", answer)[0] if answer else None
-
-    def _sum(self, sql: str) -> int:
-        return sum(int.from_bytes(shard.read(sql), "little") for shard in self.shards)
-
-
-def _of(kinds: Iterable[Kind]) -> str:
-    return next(among("kind", kinds))
+    def _least(self, column: str, kinds: records.Kinds, stream: int, where: str) -> int | None:
+        own, first = f"owner = {stream:d} AND {where}", f"ORDER BY {column} LIMIT 1"
+        return min(self.shard_of(stream).numbers(column, kinds, own, first), default=None)
 
 
 def _first(kinds: tuple[Kind, ...]) -> str:
@@ -192,4 +182,4 @@ def _within(kinds: tuple[Kind, ...], spans: dict[int, Window]) -> str:
         f"transform(owner, {array(spans)}, {array(edges)}, toInt64(0))"
         for edges in zip(*spans.values(), strict=True)
     )
-    return f"({_of(kinds)} AND {_first(kinds)} > {starts} AND at < {ends})"
+    return f"({records.of_kinds(kinds)} AND {_first(kinds)} > {starts} AND at < {ends})"

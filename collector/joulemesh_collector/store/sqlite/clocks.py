@@ -3,17 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import astuple
 
-from joulemesh_collector.store.interface import (
-    ClockExchange,
-    Epoch,
-    Meeting,
-)
+from joulemesh_collector.store.interface import EXCHANGES_AROUND, ClockExchange, Epoch, Meeting
 from joulemesh_collector.store.sqlite.base import SqliteBase
 from joulemesh_proto.v1 import ingest_pb2
 
-_COLLECTOR = 0
-"""The stream key of wall pairs of no one epoch. An epoch's key is its id, negated."""
-EXCHANGES_AROUND = 16
 _OWN = f"SELECT {', '.join(ClockExchange._fields)} FROM exchanges WHERE stream = ?1"
 _NTH = f"LIMIT 1 OFFSET {EXCHANGES_AROUND - 1}"
 _SENT = "SELECT sent_ns FROM exchanges WHERE stream = ?1"
@@ -30,12 +23,8 @@ _STAMP_NEAR = f"""SELECT coalesce(
 class SqliteClocks(SqliteBase):
     def claim_epoch(self, candidate: Epoch) -> Epoch:
         with self._writing() as db:
-            for epoch in self.epochs():
-                # A clock that is behind its epoch's start belongs to a restored machine.
-                since_boot_ns = candidate.start_ns - candidate.shift_ns
-                same_boot = candidate.boot_id and epoch.boot_id == candidate.boot_id
-                if same_boot and since_boot_ns >= epoch.start_ns - epoch.shift_ns - 10**9:
-                    return epoch
+            if stored := candidate.same_boot_in(self.epochs()):
+                return stored
             db.execute("INSERT INTO epochs VALUES (?, ?, ?, ?, ?)", astuple(candidate))
         return candidate
 
@@ -55,14 +44,15 @@ class SqliteClocks(SqliteBase):
             self._add_wall_pairs(-epoch, pairs)
 
     def epoch_wall_pairs(self, epoch: int) -> list[tuple[int, int]]:
+        """In place of a stream's key they have their epoch's id, negated."""
         return self.wall_pairs(-epoch)
 
     def epochs(self) -> list[Epoch]:
         return [Epoch(*row) for row in self._rows("SELECT * FROM epochs ORDER BY start_ns")]
 
-    def wall_pairs(self, stream: int | None) -> list[tuple[int, int]]:
+    def wall_pairs(self, stream: int) -> list[tuple[int, int]]:
         query = "SELECT clock_ns, wall_ns FROM wall_pairs WHERE stream = ? ORDER BY clock_ns"
-        return self._rows(query, stream or _COLLECTOR)
+        return self._rows(query, stream)
 
     def exchanges(self, stream: int, start_ns: int, end_ns: int) -> list[ClockExchange]:
         return list(map(ClockExchange._make, self._rows(_AROUND, stream, start_ns, end_ns)))

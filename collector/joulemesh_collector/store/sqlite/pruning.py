@@ -6,11 +6,10 @@ from collections.abc import Collection, Sequence
 from json import dumps
 
 from joulemesh_collector.model.run import Window
-from joulemesh_collector.store.interface import Room, StoreError, Thinning, Usage
+from joulemesh_collector.store.interface import EXCHANGES_AROUND, Room, StoreError, Thinning, Usage
 from joulemesh_collector.store.sqlite import database
 from joulemesh_collector.store.sqlite.base import SqliteBase
 from joulemesh_collector.store.sqlite.chunks import parsed
-from joulemesh_collector.store.sqlite.clocks import EXCHANGES_AROUND
 
 # Ingest waits for each commit here, so they are kept short.
 _ROWS_PER_COMMIT = 1000
