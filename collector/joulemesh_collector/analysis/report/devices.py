@@ -1,7 +1,7 @@
 """A run's devices going into the analysis, and each one's section of the report."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import msgspec
@@ -11,7 +11,6 @@ from joulemesh_collector.analysis.accounting.account import Account, Device
 from joulemesh_collector.analysis.accounting.meters import part_name
 from joulemesh_collector.analysis.accounting.work import traffic
 from joulemesh_collector.analysis.integrate import thinned
-from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.series import Series, series_of
 from joulemesh_collector.analysis.uncertainty.budget import Budget
 from joulemesh_collector.model.membership import Member
@@ -71,7 +70,7 @@ def describe(
     duration_s = sum(end - start for start, end in spans)
     own = gpus.own(account, own_gpus)
     names = {part: part_name(meter.channel) for part, meter in account.parts.items()}
-    uses, limits_w = _uses(account), gpus.power_limits_w(account, spans)
+    limits_w = gpus.power_limits_w(account, spans)
     report = DeviceReport(
         name=device.name,
         role=device.role,
@@ -96,7 +95,7 @@ def describe(
             )
             for part, meter in account.parts.items()
         ],
-        channels=[_channel(each, spans, uses.get(each, "none")) for each in device.series],
+        channels=list(_channels(account)),
     )
     if account.metered:
         report.energy_j, report.dc_j = account.energy_j, account.dc_j
@@ -117,19 +116,23 @@ def _uses(account: Account) -> dict[Series, Use]:
     return uses
 
 
-def _channel(series: Series, spans: Sequence[Span], use: Use) -> ChannelReport:
-    channel, integral = series.channel, series.integrate(spans)
-    amount = integral.amount if integral else None
-    frozen = channel.kind == "counter" and not amount
-    return ChannelReport(
-        name=channel.name,
-        boundary=channel.boundary,
-        quantity=channel.quantity,
-        source=series.trace.source,
-        energy_j=amount if channel.meters_energy and not frozen else None,
-        bytes=amount if channel.quantity == BYTES else None,
-        counted=use == "counted",
-        use=use,
-        refresh_s=series.refresh_s if series.count > 1 else None,
-        readings=series.readings(spans),
-    )
+def _channels(account: Account) -> Iterator[ChannelReport]:
+    uses, spans = _uses(account), account.spans
+    for series in account.device.series:
+        channel, use = series.channel, uses.get(series, "none")
+        _, integrals, readings = series.block.figures(spans)
+        integral = integrals[series.row] if integrals else series.integrate(spans)
+        amount = integral.amount if integral else None
+        frozen = channel.kind == "counter" and not amount
+        yield ChannelReport(
+            name=channel.name,
+            boundary=channel.boundary,
+            quantity=channel.quantity,
+            source=series.trace.source,
+            energy_j=amount if channel.meters_energy and not frozen else None,
+            bytes=amount if channel.quantity == BYTES else None,
+            counted=use == "counted",
+            use=use,
+            refresh_s=series.refresh_s if series.count > 1 else None,
+            readings=readings[series.row],
+        )

@@ -47,6 +47,7 @@ class StreamClock:
         self._shift_ns = _in_range(shift_ns)
         self.fit = fit
         self._bounded = bounded
+        self._stamps: dict[int, int] = {}
 
     def place(self, stamps_ns: Stamps) -> Stamps:
         return self.fit.place(stamps_ns) if self.fit else stamps_ns + self._shift_ns
@@ -55,11 +56,12 @@ class StreamClock:
         return _in_range(self._placed(_in_range(stamp_ns)))
 
     def to_stamp(self, line_ns: int) -> int:
-        line_ns = _in_range(line_ns)
-        stamp_ns = line_ns - self._shift_ns
-        for _ in range(2):
-            stamp_ns += line_ns - self._placed(stamp_ns)
-        return _in_range(stamp_ns)
+        if (line_ns := _in_range(line_ns)) not in self._stamps:
+            stamp_ns = line_ns - self._shift_ns
+            for _ in range(2):
+                stamp_ns += line_ns - self._placed(stamp_ns)
+            self._stamps[line_ns] = _in_range(stamp_ns)
+        return self._stamps[line_ns]
 
     def to_stamps(self, line_ns: Sequence[int]) -> list[int]:
         if len(line_ns) <= _FEW:
