@@ -87,7 +87,11 @@ def of_shared_supplies(accounts: Sequence[Account]) -> Iterator[tuple[list[str],
     for account in accounts:
         counted = {meter.channel.meter for meter in account.counted if account.counts}
         for channel in account.device.channels:
-            if channel.meter in counted and (supplies := channel.label(SUPPLIES)):
+            if (
+                not channel.part
+                and channel.meter in counted
+                and (supplies := channel.label(SUPPLIES))
+            ):
                 fed[supplies][account.device.name] = account
     for sleds in fed.values():
         read_j = [each.energy_j / each.device.share for each in sleds.values()]
