@@ -46,14 +46,18 @@ def series(nodes: Sequence[Node], phases: Sequence[Sequence[Span]]) -> list[list
     # Like channels that were read at one pace share their sensor.
     firsts = {likeness(channel): channel for channel in stack.channels}
     likes, sensor = [firsts[likeness(each)] for each in stack.channels], cache(sensor_of)
+    meters = [(each.meters_energy, each.quantity == ENERGY) for each in stack.channels]
 
     def of_node(number: int, *about: list[Any]) -> Iterator[Series | None]:
-        block, rows = Rolled(stack, number), zip(nodes[number].traces, *about, strict=True)
-        for row, (trace, sound, count, step_s, low, high) in enumerate(rows):
+        block, rows = Rolled(stack, number), zip(nodes[number].traces, meters, *about, strict=True)
+        for row, (trace, (meter, counter), sound, count, step_s, low, high) in enumerate(rows):
             channel = trace.channel
-            if sound and (not channel.meters_energy or spikes.surely_true(channel, low, high)):
-                step_j = counters.stated_step_j(channel) if channel.quantity == ENERGY else 0.0
-                yield Series(trace, block, row, sensor(likes[row], step_s), step_s, count, step_j)
+            if sound and (not meter or spikes.surely_true(channel, low, high)):
+                step_j, read_by = (
+                    counters.stated_step_j(channel) if counter else 0.0,
+                    sensor(likes[row], step_s),
+                )
+                yield Series(channel, trace, block, row, read_by, step_s, count, step_j)
             else:
                 yield None
 
@@ -136,8 +140,10 @@ class _Stack:
         inner = self._low * (self._knots[:, None] - 1) + self._step * levels
         whole = inner + self._after * self._apart[:, None]
         # Node by node, or one's false reading would round away the others' true ones.
-        self._bases = np.concatenate([own.cumsum(axis=0) for own in np.split(whole, firsts[1:])])
-        self._bases -= whole
+        places = self._node, pieces - firsts[self._node]
+        by_node = np.zeros((len(firsts), places[1].max() + 1, whole.shape[1]))
+        by_node[places] = whole
+        self._bases = by_node.cumsum(axis=1)[places] - whole
         usual_s = (self.until - self.since) / np.maximum(2, rows["readings"])
         longest_s = np.maximum(curve.GAP_FACTOR * usual_s, curve.LEAST_GAP_S)
         joins = (seam_s > 0) & (seam_s <= longest_s) & (seam >= 0)

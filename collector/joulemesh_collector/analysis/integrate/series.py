@@ -3,10 +3,11 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import replace
 from itertools import compress
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 
 from joulemesh_collector.analysis.integrate import counters, curve, means, refresh, spikes, stalls
@@ -34,10 +35,10 @@ class Sensor(NamedTuple):
     """The standard deviation of their age, or 0 if nothing tells it."""
 
 
-@dataclass(eq=False, slots=True)
-class Series:
+class Series(msgspec.Struct, eq=False, gc=False):
     """One channel: a row of a block."""
 
+    channel: Channel
     trace: Trace
     block: Block
     row: int
@@ -52,11 +53,7 @@ class Series:
     fill_error_w: float | None = None
     """Set where the device's other meters filled its gaps."""
     filled_from: str = ""
-    channel: Channel = field(init=False)
-    _own: Block | None = field(init=False, default=None)
-
-    def __post_init__(self) -> None:
-        self.channel = self.trace.channel
+    _own: Block | None = None
 
     @property
     def own(self) -> Block:
@@ -79,7 +76,8 @@ class Series:
         return self.own.curve
 
     def with_curve(self, better: Curve) -> "Series":
-        return replace(self, block=replace(self.own, curve=better, shape=better), row=0)
+        block = replace(self.own, curve=better, shape=better)
+        return msgspec.structs.replace(self, block=block, row=0, _own=block)
 
     @property
     def sums(self) -> bool:
@@ -163,8 +161,8 @@ def series_of(traces: Sequence[Trace], origin_ns: int) -> list[Series]:
         block, sensor = _block(like, at, values if kept.all() else values[kept])
         for row, number in enumerate(compress(numbers, kept.tolist())):
             trace = traces[number]
-            step_j = counters.stated_step_j(trace.channel)
-            found[number] = Series(trace, block, row, sensor, sensor.refresh_s, len(at), step_j)
+            read = sensor.refresh_s, len(at), counters.stated_step_j(trace.channel)
+            found[number] = Series(trace.channel, trace, block, row, sensor, *read)
     return [found.get(number) or _repaired(each, origin_ns) for number, each in enumerate(traces)]
 
 
@@ -244,9 +242,8 @@ def from_readings(trace: Trace, at: Floats, values: Floats) -> Series:
     if channel.kind == "counter" and channel.quantity == ENERGY:
         return _from_counter(trace, at, values, step_s)
     if len(at) < 1 + (channel.kind == "counter"):
-        return Series(
-            trace, Block.without_rate(at, values), 0, sensor_of(channel, step_s), step_s, len(at)
-        )
+        block = Block.without_rate(at, values)
+        return Series(channel, trace, block, 0, sensor_of(channel, step_s), step_s, len(at))
     period_s = slowest_s = None
     meters = channel.meters_energy and channel.kind != "counter"
     if meters and not refresh.is_staircase(at, values, not asked_s):
@@ -255,14 +252,14 @@ def from_readings(trace: Trace, at: Floats, values: Floats) -> Series:
             slowest_s = refresh.slowest_s(at, values)
     block, sensor = _block(trace, at, values, period_s, slowest_s)
     stalled = stalls.of_power(at, values) if meters else ()
-    return Series(trace, block, 0, sensor, sensor.refresh_s, len(at), stalls=stalled)
+    return Series(channel, trace, block, 0, sensor, sensor.refresh_s, len(at), stalls=stalled)
 
 
 def _from_counter(trace: Trace, at: Floats, totals: Floats, step_s: float) -> Series:
     channel = trace.channel
     sensor = sensor_of(channel, step_s)
     if (counted := counters.from_counter(at, totals, trace.interval_s, channel)) is None:
-        return Series(trace, Block.without_rate(at, totals), 0, sensor, step_s, len(at))
+        return Series(channel, trace, Block.without_rate(at, totals), 0, sensor, step_s, len(at))
     read, stalled, leaps = counted
     moves_s = curve.median(read.seconds) if read.starts.any() else step_s
     sensor = sensor._replace(refresh_s=moves_s)
@@ -270,7 +267,7 @@ def _from_counter(trace: Trace, at: Floats, totals: Floats, step_s: float) -> Se
         # A counter that sometimes stands still has moved at any time within the poll that shows it.
         sensor = sensor._replace(jitter_s=step_s / math.sqrt(12))
     block, step_j = Block(at, totals, stepped(read), read, read), counters.step_j(channel, totals)
-    return Series(trace, block, 0, sensor, moves_s, len(at), step_j, stalled, leaps)
+    return Series(channel, trace, block, 0, sensor, moves_s, len(at), step_j, stalled, leaps)
 
 
 def _block(

@@ -118,7 +118,8 @@ def series(trace: Trace, origin_ns: int) -> Series:
         for start, end, *watts in each.stalls
     ]
     sensor, count = Sensor(counts, 0.0, True, STEP_S, lag_s, 0.0), round(running[0, -1])
-    return Series(replace(trace, interval_s=STEP_S), block, 0, sensor, STEP_S, count, stalls=stalls)
+    trace = replace(trace, interval_s=STEP_S)
+    return Series(channel, trace, block, 0, sensor, STEP_S, count, stalls=stalls)
 
 
 def _first_ns(means: Means) -> int:

@@ -3,12 +3,13 @@
 That shows where it froze and how far it lags, and gives a better guess for its gaps.
 """
 
+import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import replace
 from functools import reduce
 
 import numpy as np
+from msgspec.structs import replace
 
 from joulemesh_collector.analysis.accounting.account import Account, Device, account
 from joulemesh_collector.analysis.accounting.meters import Meter
@@ -79,7 +80,8 @@ def checked(
             findings += found
     if all(new is old for old, new in changed.items()):
         return device, findings
-    return replace(device, series=[changed.get(each, each) for each in device.series]), findings
+    mended = [changed.get(each, each) for each in device.series]
+    return dataclasses.replace(device, series=mended), findings
 
 
 def _never_changed(meter: Meter, device: Device) -> Iterator[tuple[Series, Stall]]:

@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
-import msgspec
+from msgspec import structs
 
 from joulemesh_collector.analysis.accounting import gpus, presence
 from joulemesh_collector.analysis.accounting.account import Account, Device
@@ -59,8 +59,8 @@ def _with_boundary(read: Trace | Series, stated: str) -> Trace | Series:
     )
     if not channel.meters_energy or not open_ended:
         return read
-    trace = replace(trace, channel=msgspec.structs.replace(channel, boundary=stated))
-    return trace if isinstance(read, Trace) else replace(read, trace=trace)
+    trace = replace(trace, channel=(channel := structs.replace(channel, boundary=stated)))
+    return trace if isinstance(read, Trace) else structs.replace(read, channel=channel, trace=trace)
 
 
 def describe(
