@@ -98,11 +98,9 @@ class Curve:
         outside = self._outside(at)
         return outside if len(self.knots) < 2 else outside + self._total(*self._locate(at))
 
-    def means(self, edges: Floats) -> Floats:
-        """Between each two edges, which lie too far apart for it to matter where a step is."""
-        totals = self.total_at(edges)
-        means: Floats = (totals[..., 1:] - totals[..., :-1]) / (edges[1:] - edges[:-1])
-        return means
+    def rough_totals(self, at: Floats) -> Floats:
+        """At moments in order, which lie too far apart for it to matter where a step is."""
+        return self.total_at(at)
 
     def integrate(self, spans: Sequence[Span]) -> Integral:
         """Of a curve of one channel."""

@@ -16,18 +16,10 @@ class Stepped(Curve):
     The step comes at the moment that keeps the segment's total.
     """
 
-    def means(self, edges: Floats) -> Floats:
-        if self.starts.ndim > 1:
-            return super().means(edges)
-        first, last, totals = (
-            self.knots[0],
-            self.knots[-1],
-            np.interp(edges, self.knots, self._totals),
-        )
-        if edges[0] < first or edges[-1] > last:
-            totals += self._outside(edges)
-        means: Floats = (totals[1:] - totals[:-1]) / (edges[1:] - edges[:-1])
-        return means
+    def rough_totals(self, at: Floats) -> Floats:
+        totals: Floats = np.interp(at, self.knots, self._totals)
+        inside = self.knots[0] <= at[0] and at[-1] <= self.knots[-1]
+        return totals if inside else totals + self._outside(at)
 
     def _total(self, index: Indices, into: Floats) -> Floats:
         even, last = super()._total(index, into), len(self.dense) - 1

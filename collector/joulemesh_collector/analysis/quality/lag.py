@@ -1,7 +1,7 @@
 """Finds the shift at which a meter best follows a witness, by their means in bins of time."""
 
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Sequence
+from functools import reduce
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
@@ -21,64 +21,58 @@ FITS = 0.05
 
 def bin_edges(start: float, end: float, step_s: float) -> Floats:
     bins = 1 + min(_MOST_BINS, max(0, int((end - start) / step_s) - 1))
-    return start + (end - start) * (np.arange(bins + 1) / bins)
+    return start + (end - start) * (np.arange(bins + 1.0) / bins)
 
 
-def bins_measured(curve: Curve, edges: Floats) -> Flags:
-    measured: Flags = (edges[:-1] >= curve.knots[0]) & (edges[1:] <= curve.knots[-1])
-    if not curve.gapless:
-        unmeasured_s = np.r_[0, np.cumsum(np.diff(curve.knots) * ~curve.dense)]
-        measured &= np.diff(np.interp(edges, curve.knots, unmeasured_s)) < 1e-6
+def bins_measured(curves: Sequence[Curve], edges: Floats) -> Flags:
+    """By all of the curves."""
+    measured = np.ones(len(edges) - 1, bool)
+    for curve in curves:
+        measured &= (edges[:-1] >= curve.knots[0]) & (edges[1:] <= curve.knots[-1])
+        if not curve.gapless:
+            unmeasured_s = np.r_[0, np.cumsum(curve.seconds * ~curve.dense)]
+            measured &= np.diff(np.interp(edges, curve.knots, unmeasured_s)) < 1e-6
     return measured
 
 
-class Search(NamedTuple):
-    curve: Curve
-    refresh_s: float
-    step_s: float
-    longest_s: float
-    edges: Floats
+def means(curves: Sequence[Curve], edges: Floats) -> Floats:
+    """Of their sum, between each two edges."""
+    totals = reduce(np.add, [each.rough_totals(edges) for each in curves])
+    between: Floats = (totals[1:] - totals[:-1]) / (edges[1:] - edges[:-1])
+    return between
 
-    @classmethod
-    def of(cls, series: Series, witness_refresh_s: float, span: Span) -> "Search | None":
-        """None if the run is too short to show a lag."""
-        step_s = max(1.0, series.refresh_s, witness_refresh_s)
-        longest_s = min(_LONGEST_LAG_S, (span[1] - span[0]) / 4)
-        if series.curve is None or longest_s < 2 * step_s:
-            return None
-        edges = bin_edges(span[0] - longest_s, span[1] + longest_s, step_s)
-        return cls(series.curve, series.refresh_s, step_s, longest_s, edges)
 
-    def lag_s(self, witness: Callable[[Floats], Floats], measured: Flags) -> float | None:
-        """None unless it is clearly late. `witness` gives its means, and `measured` its true bins."""
-        curve, edges = self.curve, self.edges
-        reached = edges[1:] + self.longest_s <= curve.knots[-1]
-        (usable,) = (measured & reached & bins_measured(curve, edges)).nonzero()
-        if len(usable) < BINS_NEEDED:
-            return None
-        bin_s, edges = float(edges[1] - edges[0]), edges[usable[0] : usable[-1] + 2]
-        usable -= usable[0]
-        seen = witness(edges)[usable]
-        level = seen.sum() / len(seen)
-        seen -= level
-        if seen @ seen < len(seen) * (STEADY * level) ** 2:
-            return None
-        if (at_once := float(_misfit(curve.means(edges)[usable], seen))) < FITS:
-            return None
-        # Each bin is a whole number of steps, so one row of totals serves every shift.
-        steps = max(1, round(bin_s / self.step_s))
-        step_s, bins = bin_s / steps, len(edges) - 1
-        lags = np.arange(step_s, self.longest_s, step_s)
-        sums = curve.means(edges[0] + step_s * np.arange(1, steps * bins + len(lags) + 1))
-        if steps > 1:
-            totals = np.append(0, sums.cumsum())
-            sums = totals[steps:] - totals[:-steps]
-        shifted = sliding_window_view(sums, len(lags))[::steps]
-        misfits = _misfit(shifted[usable], seen)
-        # A periodic load fits again a whole period later, so the first good fit is the lag.
-        good = (misfits <= 1.2 * misfits.min() + 0.01).argmax()
-        clear = misfits[good] <= min(0.2, at_once / 3) and lags[good] >= 1.5 * self.refresh_s
-        return float(lags[good]) if clear else None
+def lag_s(series: Series, witness: Sequence[Curve], step_s: float, span: Span) -> float | None:
+    """None unless it is clearly later than the sum of those curves, in bins of at least `step_s`."""
+    curve, longest_s = series.curve, min(_LONGEST_LAG_S, (span[1] - span[0]) / 4)
+    if curve is None or longest_s < 2 * step_s:
+        return None
+    curves, edges = (curve, *witness), bin_edges(span[0] - longest_s, span[1] + longest_s, step_s)
+    start = max([each.knots.item(0) for each in curves])
+    end = min([curve.knots.item(-1) - longest_s, *[each.knots.item(-1) for each in witness]])
+    edges = edges[edges.searchsorted(start) : edges.searchsorted(end, "right")]
+    if len(edges) <= BINS_NEEDED:
+        return None
+    gapless = all(each.gapless for each in curves)
+    usable = slice(None) if gapless else bins_measured(curves, edges)
+    if len(seen := means(witness, edges)[usable]) < BINS_NEEDED:
+        return None
+    seen -= (level := seen.sum() / len(seen))
+    if seen @ seen < len(seen) * (STEADY * level) ** 2:
+        return None
+    if (at_once := float(_misfit(means([curve], edges)[usable], seen))) < FITS:
+        return None
+    # Each bin is a whole number of steps, so one row of totals serves every shift.
+    bin_s, bins = float(edges[1] - edges[0]), len(edges) - 1
+    step_s = bin_s / (steps := max(1, round(bin_s / step_s)))
+    lags = np.arange(step_s, longest_s, step_s)
+    totals = curve.rough_totals(edges[0] + step_s * np.arange(1, steps * bins + len(lags) + 1))
+    shifted = sliding_window_view(totals[steps:] - totals[:-steps], len(lags))[::steps]
+    misfits = _misfit(shifted[usable], seen)
+    # A periodic load fits again a whole period later, so the first good fit is the lag.
+    good = (misfits <= 1.2 * misfits.min() + 0.01).argmax()
+    clear = misfits[good] <= min(0.2, at_once / 3) and lags[good] >= 1.5 * series.refresh_s
+    return float(lags[good]) if clear else None
 
 
 def _misfit(own: Floats, seen: Floats) -> Floats:
@@ -86,7 +80,7 @@ def _misfit(own: Floats, seen: Floats) -> Floats:
 
     `seen` has a mean of 0.
     """
-    squares, total = np.einsum("i...,i...", own, own), np.ones(len(seen)) @ own
+    squares, total = np.add.reduce(own * own), np.add.reduce(own)
     # What varies only by rounding follows nothing.
     spread = squares * (1 + 1e-12) - total**2 / len(seen)
     left: Floats = 1 - np.maximum(0, seen @ own) ** 2 / np.maximum(spread * (seen @ seen), 1e-300)

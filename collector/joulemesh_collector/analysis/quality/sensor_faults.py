@@ -6,7 +6,6 @@ That shows where it froze and how far it lags, and gives a better guess for its 
 import dataclasses
 import math
 from collections.abc import Iterable, Iterator, Sequence
-from functools import reduce
 
 import numpy as np
 from msgspec.structs import replace
@@ -17,12 +16,8 @@ from joulemesh_collector.analysis.integrate import stalls
 from joulemesh_collector.analysis.integrate.curve import Flags, Span
 from joulemesh_collector.analysis.integrate.series import Series, from_readings, summed
 from joulemesh_collector.analysis.integrate.stalls import Stall
-from joulemesh_collector.analysis.quality.lag import (
-    BINS_NEEDED,
-    Search,
-    bin_edges,
-    bins_measured,
-)
+from joulemesh_collector.analysis.quality import lag
+from joulemesh_collector.analysis.quality.lag import BINS_NEEDED, bin_edges, bins_measured
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.trace import Floats
 from joulemesh_proto.channels import VIA_BMC
@@ -44,15 +39,15 @@ class _Witness:
 
     def __init__(self, meters: Sequence[Meter]) -> None:
         series = [feed.series for meter in meters for feed in meter.feeds]
-        self._curves = [block.curve for block in summed(series) if block.curve]
+        self.curves = [block.curve for block in summed(series) if block.curve]
         self.name = meters[0].name if len(meters) == 1 else "its parts"
-        self.refresh_s = max(each.refresh_s for each in series)
+        self.refresh_s = max([each.refresh_s for each in series])
 
     def means(self, edges: Floats) -> Floats:
-        return reduce(np.add, (curve.means(edges) for curve in self._curves))
+        return lag.means(self.curves, edges)
 
     def measured(self, edges: Floats) -> Flags:
-        return reduce(np.logical_and, (bins_measured(curve, edges) for curve in self._curves))
+        return bins_measured(self.curves, edges)
 
 
 def checked(
@@ -217,7 +212,7 @@ def _without_counts(series: Series, frozen: Iterable[Span]) -> Series:
     for stall in series.stalls:
         if curve is not None and (stall.start, stall.end) in frozen:
             edges = np.array([stall.start, stall.end])
-            curve = curve.patched(edges, curve.means(edges) + stall.above_w)
+            curve = curve.patched(edges, lag.means([curve], edges) + stall.above_w)
         else:
             kept.append(stall)
     return replace(series.with_curve(curve) if curve else series, stalls=kept)
@@ -243,10 +238,8 @@ def _moved(means: Floats, missable: int, noticeable_w: float) -> bool:
 
 def _with_lag(series: Series, witness: _Witness, span: Span) -> tuple[Series, list[Finding]]:
     """Knowing the shift at which it best follows the witness, if that is clearly later."""
-    if (search := Search.of(series, witness.refresh_s, span)) is None:
-        return series, []
-    edges, step_s = search.edges, search.step_s
-    if (lag_s := search.lag_s(witness.means, witness.measured(edges))) is None:
+    step_s = max(1.0, series.refresh_s, witness.refresh_s)
+    if (lag_s := lag.lag_s(series, witness.curves, step_s, span)) is None:
         return series, []
     sensor = series.sensor._replace(lag_s=max(series.sensor.lag_s, lag_s + step_s))
     late = replace(series, sensor=sensor)
@@ -268,11 +261,11 @@ def _filled(series: Series, holes: list[Span], witnesses: list[_Witness]) -> Ser
     for witness in reversed(witnesses):
         step_s = max(1.0, 3 * max(series.refresh_s, witness.refresh_s), 3 * series.sensor.lag_s)
         edges = bin_edges(curve.knots[0], curve.knots[-1], step_s)
-        both = witness.measured(edges) & bins_measured(curve, edges)
+        both = witness.measured(edges) & bins_measured([curve], edges)
         pieces = [bin_edges(start, end, step_s / 3) for start, end in holes]
         if both.sum() < BINS_NEEDED or not all(witness.measured(p)[1:-1].all() for p in pieces):
             continue
-        own, seen = curve.means(edges)[both], witness.means(edges)[both]
+        own, seen = lag.means([curve], edges)[both], witness.means(edges)[both]
         guesses = [witness.means(piece) for piece in pieces]
         slope, error_w = _fit(seen, own, np.concatenate(guesses))
         for piece, guess in zip(pieces, guesses, strict=True):
