@@ -26,6 +26,7 @@ VIA_BMC: Final = ("via", "bmc")
 SUPPLIES: Final = "supplies"
 """The label that names the power supplies whose whole load a channel is."""
 UNITS: Final = {POWER: "W", ENERGY: "J", BYTES: "B"}
+_METERED: Final = (POWER, ENERGY)
 
 # Boundaries that enclose a whole device, the outermost first.
 WHOLE_BOUNDARIES: Final = ("wall", "whole", "dc")
@@ -79,7 +80,7 @@ class Channel(msgspec.Struct, frozen=True, kw_only=True, cache_hash=True, gc=Fal
 
     @property
     def meters_energy(self) -> bool:
-        return self.quantity in (POWER, ENERGY)
+        return self.quantity in _METERED
 
     @property
     def encloses_device(self) -> bool:
