@@ -7,7 +7,7 @@ import os
 import struct
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import tzinfo
@@ -96,22 +96,16 @@ def in_unix_time(recording: Recording) -> Recording:
 
 def encode(recording: Recording) -> bytes:
     body = io.BytesIO()
-    head, tail = _pack(recording.traces, lambda: recording, body)
+    head, tail = pack(Streamed.of(recording), body)
     return head + body.getvalue() + tail
 
 
 def pack(streamed: Streamed, body: IO[bytes]) -> tuple[bytes, bytes]:
     """Writes the readings to `body`, and returns what a bundle has before and after them."""
-    return _pack(streamed.traces(), streamed.about, body)
-
-
-def _pack(
-    traces: Iterable[Trace], about: Callable[[], Recording], body: IO[bytes]
-) -> tuple[bytes, bytes]:
     # The description comes first and is known last, so one zlib stream is made in two parts.
     packer, adler, size = zlib.compressobj(3, wbits=-zlib.MAX_WBITS), zlib.adler32(b""), 0
-    recording, columns = about(), []
-    for t in traces:
+    recording, columns = streamed.about(), []
+    for t in streamed.traces():
         columns.append(_Column(t.channel, len(t.values), t.source, t.interval_s, t.simulated))
         if (size := size + 16 * len(t.values)) > 16 * _MOST_READINGS:
             raise _too_large(recording.run)
@@ -120,7 +114,7 @@ def _pack(
         adler = zlib.adler32(planes, adler)
         body.write(packer.compress(planes))
     body.write(packer.flush())
-    recording = in_unix_time(replace(about(), traces=[]))
+    recording = in_unix_time(streamed.about())
     description = msgspec.json.encode(
         _Description(
             f"joulemesh {__version__}",

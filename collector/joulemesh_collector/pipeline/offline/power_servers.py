@@ -5,6 +5,7 @@ from dataclasses import replace
 from itertools import product
 
 from joulemesh_collector.formats.power import prometheus
+from joulemesh_collector.formats.power.contents import Contents
 from joulemesh_collector.formats.power.prometheus import metric_meters, query_result
 from joulemesh_collector.formats.power.prometheus.query_result import Metric, Result
 from joulemesh_collector.formats.power_file import PowerFile
@@ -69,7 +70,7 @@ def _of_prometheus(
     if any(metric.name == exporters.HWMON for metric in result.metrics):
         about = _fetch(server, metric_meters.ABOUT_HWMON, spans)
         result = Result(result.metrics + about.metrics, result.warnings + about.warnings)
-    return prometheus.power_file(result, server.url, named or "prometheus", [])
+    return prometheus.power_file(Contents(server.url), result, named or "prometheus")
 
 
 def _none(url: str, what: str, query: str, spans: list[tuple[int, int]]) -> InputError:

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
+from joulemesh_collector.formats.power.contents import Contents
 from joulemesh_collector.formats.power.prometheus import query_result
 from joulemesh_collector.formats.power.prometheus.metric_meters import (
     DeviceMeters,
@@ -20,10 +21,7 @@ from joulemesh_collector.formats.power.prometheus.query_result import (
     Result,
 )
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
-from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.system import DeviceSpec
 from joulemesh_proto import nodeset
-from joulemesh_proto.errors import InputError
 
 NAME = "a saved Prometheus query result"
 
@@ -52,41 +50,42 @@ def recognizes(head: str) -> bool:
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
+    log = Contents(path)
     if _is_json(content):
-        result = query_result.from_json(content, str(path))
+        result = query_result.from_json(content, log.source)
     elif _SCRAPE.search(content):
-        raise InputError(f"{path} is an exporter's page, which shows one moment; {RAW_QUERY}")
+        raise log.error(f"is an exporter's page, which shows one moment; {RAW_QUERY}")
     else:
-        result = query_result.from_promtool(content, str(path))
+        result = query_result.from_promtool(content, log.source)
     if not result.metrics:
-        raise InputError(f"{path} holds no series; check the query's metric and its time range")
+        raise log.error("holds no series; check the query's metric and its time range")
     if all(len(metric.values) == 1 for metric in result.metrics):
-        raise InputError(f"{path} has one sample of each series; {RAW_QUERY}")
-    return power_file(result, str(path), options.device, _stale(result.metrics, path))
+        raise log.error(f"has one sample of each series; {RAW_QUERY}")
+    _note_stale(log, result.metrics)
+    return power_file(log, result, options.device)
 
 
-def power_file(result: Result, source: str, device: str, findings: list[Finding]) -> PowerFile:
+def power_file(log: Contents, result: Result, device: str) -> PowerFile:
     """`device` is for series whose labels name none."""
-    exporters, meters = {}, []
+    exporters, findings = {}, []
     for name, metrics in _by_device(result.metrics, device).items():
-        if (read := DeviceMeters(name, metrics, source)).traces:
+        if (meters := DeviceMeters(name, metrics, log.source)).traces:
             exporters[name] = frozenset(each for each in map(exporter, metrics) if each is not None)
-            meters.append(read)
-    if not meters:
+            log.traces += meters.traces
+            findings += meters.findings
+    if not exporters:
         names = ", ".join(sorted({metric.name for metric in result.metrics})[:5])
-        raise InputError(
-            f"{source} has no series of a device's power or energy, only {names}; query a metric"
-            " whose name has its unit, such as _watts or _joules_total"
+        raise log.error(
+            f"has no series of a device's power or energy, only {names}; query a metric whose name"
+            " has its unit, such as _watts or _joules_total"
         )
-    findings = findings + _unmatched(exporters, source)
-    for warning in dict.fromkeys(result.warnings):
-        message = f"{source} came with the warning {warning[:200]!r}. Samples may be missing."
-        findings.append(Finding("query_warning", "warning", message))
-    return PowerFile(
-        [trace for each in meters for trace in each.traces],
-        [DeviceSpec(name=name) for name in exporters],
-        findings + [finding for each in meters for finding in each.findings],
-    )
+    _check_matched(log, exporters)
+    for warning in result.warnings:
+        log.warn(
+            "query_warning", f"came with the warning {warning[:200]!r}. Samples may be missing."
+        )
+    log.findings += findings
+    return log.power_file()
 
 
 def _is_json(content: str) -> bool:
@@ -138,15 +137,15 @@ def _address(metric: Metric) -> str:
     return (match[1] or match[2] or "") if match else instance
 
 
-def _unmatched(exporters: dict[str, frozenset[str]], source: str) -> list[Finding]:
+def _check_matched(log: Contents, exporters: dict[str, frozenset[str]]) -> None:
     """A BMC's address or a pod's name makes a second device of a machine that has a name."""
     bmcs = [name for name, each in exporters.items() if each == {"ipmi"} and _OF_BMC.search(name)]
     hosts = [
         name for name, each in exporters.items() if each & {"node", "DCGM"} and "ipmi" not in each
     ]
     if bmcs and hosts:
-        raise InputError(
-            f"{source} has the BMCs {nodeset.fold(bmcs)} and the hosts {nodeset.fold(hosts)}, and does"
+        raise log.error(
+            f"has the BMCs {nodeset.fold(bmcs)} and the hosts {nodeset.fold(hosts)}, and does"
             " not tell which are one machine; query only ipmi_dcmi_power_consumption_watts or only"
             " the hosts' metrics, or give each BMC's series a `host` label"
         )
@@ -157,28 +156,25 @@ def _unmatched(exporters: dict[str, frozenset[str]], source: str) -> list[Findin
                 for each in (one, other)
             )
             message = (
-                f"{source} has {these} from one exporter and {those} from another, and all were"
+                f"has {these} from one exporter and {those} from another, and all were"
                 " counted. If they are the same machines, query only one exporter's metrics."
             )
-            return [Finding("devices_unmatched", "warning", message)]
-    return []
+            log.warn("devices_unmatched", message)
+            return
 
 
-def _stale(metrics: list[Metric], path: Path) -> list[Finding]:
+def _note_stale(log: Contents, metrics: list[Metric]) -> None:
     """query_range answers on one grid, and fills it with the last sample for up to 5 minutes."""
     metrics = [metric for metric in metrics if exporter(metric) is not None]
     if not metrics:
-        return []
+        return
     steps = np.diff(np.unique(np.concatenate([metric.stamps_ns for metric in metrics])))
     step = min((np.diff(m.stamps_ns).min() for m in metrics if len(m.values) > 1), default=0)
-    if not step or (steps % step).any():
-        return []
-    still = [(m.values[2:] == m.values[1:-1]) & (m.values[2:] == m.values[:-2]) for m in metrics]
-    if not any(each.any() for each in still):
-        return []
-    message = (
-        f"{path} has values that repeat on an exact grid of {step / 1e9:g} s. If it is from"
-        " query_range, which repeats the last sample for up to 5 minutes, gaps may pass as readings;"
-        f" {RAW_QUERY}."
-    )
-    return [Finding("stale_samples", "warning", message)]
+    still = ((m.values[2:] == m.values[1:-1]) & (m.values[2:] == m.values[:-2]) for m in metrics)
+    if step and not (steps % step).any() and any(each.any() for each in still):
+        message = (
+            f"has values that repeat on an exact grid of {step / 1e9:g} s. If it is from query_range,"
+            " which repeats the last sample for up to 5 minutes, gaps may pass as readings;"
+            f" {RAW_QUERY}."
+        )
+        log.warn("stale_samples", message)
