@@ -4,9 +4,10 @@ from typing import Annotated, Final, Literal
 
 import msgspec
 
+from joulemesh_collector.model.rules import Verdict
+
 SCHEMA: Final = "joulemesh.calibration/1"
 
-Outcome = Literal["pass", "fail", "unknown"]
 ReferenceSide = Literal["wall", "dc"]
 _Watts = Annotated[float, msgspec.Meta(ge=0, le=1e10)]
 _Positive = Annotated[float, msgspec.Meta(gt=0, le=1e15)]
@@ -45,7 +46,7 @@ class WindowComparison(msgspec.Struct, kw_only=True):
 
 class LoadComparison(msgspec.Struct, kw_only=True):
     name: str
-    verdict: Outcome
+    verdict: Verdict
     windows: list[WindowComparison]
     meter_w: float | None = None
     """The olympic mean of the windows."""
@@ -57,7 +58,7 @@ class LoadComparison(msgspec.Struct, kw_only=True):
 
 class Comparison(msgspec.Struct, kw_only=True):
     schema: str
-    verdict: Outcome
+    verdict: Verdict
     accuracy: float | None
     """By MLPerf's loads, how far the truth may lie from a reading, as a share of that reading."""
     device: str | None

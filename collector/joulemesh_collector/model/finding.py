@@ -1,5 +1,6 @@
 """A coded remark on a result."""
 
+from collections.abc import Sequence
 from typing import Literal
 
 import msgspec
@@ -14,3 +15,10 @@ class Finding(msgspec.Struct, frozen=True):
     severity: Severity
     message: str
     device: str | None = None
+
+
+def some(names: Sequence[str], most: int = 3, *, apart: str = ", ") -> str:
+    """For a message: the first few, and how many more there are."""
+    before = " " if apart == ", " else apart
+    more = f"{before}and {len(names) - most:,} more" if names[most:] else ""
+    return apart.join(names[:most]) + more

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from joulemesh_collector.model.ending import ABANDONED
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import Finding, some
 from joulemesh_collector.model.marked_work import net_work
 from joulemesh_collector.model.report import RunReport
 from joulemesh_collector.model.run import PERFORMANCE
@@ -12,7 +12,6 @@ from joulemesh_proto.v1.marks_pb2 import OUTSIDE_ALL, Mark
 
 PENDING = "marks_pending"
 INCOMPLETE = ("marks_lost", PENDING, ABANDONED)
-_MOST_NAMED = 3
 
 
 def lost(reason: str) -> Finding:
@@ -29,7 +28,7 @@ def add_loss(run: RunReport, reason: str) -> None:
 def findings(marks: Sequence[Mark]) -> tuple[Finding, ...]:
     reasons = dict.fromkeys(mark.lost.reason for mark in marks if mark.HasField("lost"))
     reasons |= dict.fromkeys(_never_begun(marks))
-    losses = [lost(_some(list(reasons)))] if reasons else []
+    losses = [lost(some(list(reasons), apart="; "))] if reasons else []
     return (*losses, *_of_relays(marks), *_of_work(marks))
 
 
@@ -41,21 +40,16 @@ def _never_begun(marks: Sequence[Mark]) -> Iterator[str]:
     return (f"the phase {name!r:.60} was ended without having begun" for name in ended - begun)
 
 
-def _some(items: Sequence[str]) -> str:
-    more = len(items) - _MOST_NAMED
-    return "; ".join(items[:_MOST_NAMED]) + (f"; and {more} more" if more > 0 else "")
-
-
 def _of_relays(marks: Sequence[Mark]) -> Iterator[Finding]:
     relays = [mark.relay for mark in marks if mark.HasField("relay")]
     ended = {relay.id for relay in relays if not relay.begins}
     silent = sorted({relay.node for relay in relays if relay.id not in ended})
     if silent and any(mark.HasField("closed") for mark in marks):
         message = (
-            f"The last marks have not come from {_some(silent)}, so phases and work may be wrong."
-            " If the job still runs there, ask again when it has ended."
+            f"The last marks have not come from {some(silent, apart='; ')}, so phases and work may"
+            " be wrong. If the job still runs there, ask again when it has ended."
         )
-        yield Finding("marks_pending", "error", message)
+        yield Finding(PENDING, "error", message)
     seen = {rank for relay in relays for rank in relay.ranks}
     if len(seen) < (size := max((relay.world_size for relay in relays), default=0)):
         message = (
@@ -82,6 +76,6 @@ def _of_work(marks: Sequence[Mark]) -> Iterator[Finding]:
     if amounts := [f"{amount:g} {unit}" for unit, amount in net_work(left).items() if amount]:
         message = (
             f"Work that was added outside every phase, or to one that never began, counts for none:"
-            f" {_some(amounts)}. Add it inside its phase, or name that phase."
+            f" {some(amounts, apart='; ')}. Add it inside its phase, or name that phase."
         )
         yield Finding("work_unplaced", "warning", message)

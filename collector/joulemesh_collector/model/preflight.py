@@ -5,7 +5,7 @@ from typing import Final
 import msgspec
 
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.rules import Verdict as Verdict
+from joulemesh_collector.model.rules import Verdict
 
 SCHEMA: Final = "joulemesh.preflight/1"
 

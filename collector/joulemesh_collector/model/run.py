@@ -9,6 +9,7 @@ import msgspec
 
 from joulemesh_collector.model.ending import ABANDONED
 from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.holder import Company
 from joulemesh_collector.model.membership import Member, membership
 from joulemesh_collector.model.stay import Stay, within
@@ -227,25 +228,24 @@ class Run(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         edges = [edge for phase in self.phases for window in phase.windows for edge in window]
         return min(edges), max(edges)
 
+    def with_facts(self, **changes: object) -> "Run":
+        return msgspec.structs.replace(self, facts=msgspec.structs.replace(self.facts, **changes))
+
     def noted(self, *findings: Finding) -> "Run":
-        facts = msgspec.structs.replace(self.facts, findings=(*self.facts.findings, *findings))
-        return msgspec.structs.replace(self, facts=facts)
+        return self.with_facts(findings=(*self.facts.findings, *findings))
 
     def amended(self, system: System, work: Mapping[str, float]) -> "Run":
         """This run with what the user states when asking for its report."""
-        stated = self.performance.work | dict(work)
-        phases = tuple(
-            Phase(PERFORMANCE, phase.windows, stated) if phase.name == PERFORMANCE else phase
-            for phase in self.phases
-        )
+        phases = self._phases_with(self.performance.windows, self.performance.work | dict(work))
         return msgspec.structs.replace(self, phases=phases, system=self.system.overlaid(system))
+
+    def _phases_with(self, timed: tuple[Window, ...], work: dict[str, float]) -> tuple[Phase, ...]:
+        performance = Phase(PERFORMANCE, timed, work)
+        return tuple(performance if each.name == PERFORMANCE else each for each in self.phases)
 
     @cached_property
     def stays_by_node(self) -> dict[str, list[Stay]]:
-        found: dict[str, list[Stay]] = {}
-        for stay in self.stays:
-            found.setdefault(stay.node, []).append(stay)
-        return found
+        return dict(grouped(self.stays, lambda stay: stay.node))
 
     def span_on(self, devices: Collection[str]) -> Window:
         """Its span, or less where these are all nodes that had its pods for a part of that."""
@@ -261,10 +261,7 @@ class Run(msgspec.Struct, frozen=True, kw_only=True, dict=True):
         stays = within(self.stays, *self.span)
         occupied, nodes = [stay.window for stay in stays], {stay.node for stay in stays}
         windows = tuple(common(self.performance.windows, occupied) or occupied)
-        phases = tuple(
-            Phase(PERFORMANCE, windows, phase.work) if phase.name == PERFORMANCE else phase
-            for phase in self.phases
-        )
+        phases = self._phases_with(windows, self.performance.work)
         devices = tuple(name for name in self.devices if name in nodes) or self.devices
         return msgspec.structs.replace(self, phases=phases, stays=stays, devices=devices)
 

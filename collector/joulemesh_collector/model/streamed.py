@@ -1,10 +1,10 @@
 """A recording that is read a few devices at a time, so that a large one is never in memory whole."""
 
-from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.membership import families
 from joulemesh_collector.model.run import Run
 from joulemesh_collector.model.trace import Recording, Trace
@@ -25,9 +25,7 @@ class Streamed:
 
     @classmethod
     def of(cls, recording: Recording) -> Self:
-        held: dict[str, list[Trace]] = defaultdict(list)
-        for trace in recording.traces:
-            held[trace.channel.device].append(trace)
+        held = grouped(recording.traces, lambda trace: trace.channel.device)
         about, devices = replace(recording, traces=[]), in_order(recording.run, list(held))
         simulated = any(trace.simulated for trace in recording.traces)
         return cls(lambda: about, lambda: held.__getitem__, devices, simulated)

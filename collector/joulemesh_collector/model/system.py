@@ -109,10 +109,10 @@ class System(
         """One entry for each single device."""
         specs: dict[str, DeviceSpec] = {}
         for entry in self.device:
-            stated = _stated(entry)
+            keys = stated_keys(entry)
             for name in nodeset.expand(entry.name):
                 earlier = specs.get(name, entry)
-                specs[name] = msgspec.structs.replace(earlier, **stated | {"name": name})
+                specs[name] = msgspec.structs.replace(earlier, **keys | {"name": name})
         return specs
 
     def contents(self) -> dict[str, list[str]]:
@@ -137,7 +137,7 @@ class System(
     def overlaid(self, other: "System") -> "System":
         """This description, with whatever `other` states laid over it."""
         devices = {"device": self.device + other.device}
-        return msgspec.structs.replace(self, **_stated(other) | devices)
+        return msgspec.structs.replace(self, **stated_keys(other) | devices)
 
     def to_json(self) -> str:
         return msgspec.json.encode(self).decode()
@@ -151,7 +151,7 @@ def _count(nodes: NodeSet | None) -> int:
     return nodeset.count(nodes if isinstance(nodes, str) else ",".join(nodes)) if nodes else 0
 
 
-def _stated(entry: msgspec.Struct) -> dict[str, object]:
+def stated_keys(entry: msgspec.Struct) -> dict[str, object]:
     fields = msgspec.structs.asdict(entry)
     return {key: value for key, value in fields.items() if value is not None}
 

@@ -4,10 +4,8 @@ import re
 from collections.abc import Collection, Iterator
 from functools import lru_cache
 
-import msgspec
-
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.system import DeviceSpec, System, names
+from joulemesh_collector.model.system import DeviceSpec, System, names, stated_keys
 from joulemesh_proto import nodeset
 from joulemesh_proto.errors import InputError
 
@@ -59,7 +57,7 @@ def _misspelt(
     equipment = _equipment(specs)
     others = sorted(specs.keys() - {*devices, *equipment})
     for wrong, right in (dict(_near(others, equipment)) | dict(_near(specs, devices))).items():
-        if _keys(specs[wrong]) - _keys(specs.get(right, DeviceSpec(name=right))):
+        if stated_keys(specs[wrong]).keys() - stated_keys(specs.get(right, DeviceSpec(name=right))):
             yield "name", wrong, right
     for key in ("contains", "serves"):
         listed = _listed(specs, key)
@@ -94,10 +92,6 @@ def _host(name: str) -> str:
 
 def _letters(name: str) -> str:
     return re.sub(r"\d+", "0", name)
-
-
-def _keys(spec: DeviceSpec) -> set[str]:
-    return {key for key, value in msgspec.structs.asdict(spec).items() if value is not None}
 
 
 def _listed(specs: dict[str, DeviceSpec], key: str) -> dict[str, None]:

@@ -26,7 +26,7 @@ def of_site(system: System) -> System:
 
 
 def current(store: Store, system: System) -> System:
-    """A run's, a request's or the store's own description, ready for `facility.charges`.
+    """A run's, a request's or the store's own description, ready for `facility.rates`.
 
     A collector opens no file but those of its own description. Of others it has the values that came
     with them. A store that no collector has served is its user's, who may read any file.

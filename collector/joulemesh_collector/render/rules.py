@@ -4,13 +4,13 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
+from joulemesh_collector.model.finding import some
 from joulemesh_collector.model.report import Report
 from joulemesh_collector.model.rules import RuleCheck
 
 WORDS = {"fail": "FAIL", "unknown": "can't tell", "pass": "pass"}
 _VARIABLE = re.compile(r"(\S*\d\S*)")
 _FIGURE = re.compile(r"(-?[\d,]*\.?\d+(?:e[-+]\d+)?)(%?)")
-_MOST_NAMES = 3
 
 
 def by_rule(report: Report) -> Iterator[list[tuple[str, RuleCheck]]]:
@@ -54,5 +54,4 @@ def _range(words: Sequence[str]) -> str:
     if len(distinct) > 1 and all(map(_FIGURE.fullmatch, distinct)):
         distinct.sort(key=lambda word: float(word.rstrip("%").replace(",", "")))
         return f"{distinct[0]}\N{EN DASH}{distinct[-1]}"
-    others = len(distinct) - _MOST_NAMES
-    return ", ".join(distinct[:_MOST_NAMES]) + f" and {others} more" * (others > 0)
+    return some(distinct)

@@ -1,11 +1,10 @@
 """The report as one CSV table, with a row for each run, phase and device."""
 
-from collections import defaultdict
 from collections.abc import Iterator
 
 import msgspec
 
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.report import DeviceReport, PhaseReport, Report, RunReport, Summary
 from joulemesh_collector.render.markup import (
     Record,
@@ -37,9 +36,7 @@ def _run_rows(run: RunReport) -> Iterator[Record]:
     yield row | {f"facility.{key}": value for key, value in facility.items()}
     for phase in run.phases:
         yield {"level": "phase", **about, "start": phase.windows[0][0], **_span(phase)}
-    findings: dict[str | None, list[Finding]] = defaultdict(list)
-    for finding in run.findings:
-        findings[finding.device].append(finding)
+    findings = grouped(run.findings, lambda finding: finding.device)
     for device in run.devices:
         yield {"level": "device", **about, **_device(device), **codes(findings[device.name])}
 

@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 from joulemesh_collector.analysis.report.build import build_report, report_run
-from joulemesh_collector.analysis.report.facility import charges
+from joulemesh_collector.analysis.report.facility import rates
 from joulemesh_collector.model.factors import FactorFile
 from joulemesh_collector.model.system import System, system_from_json
 from joulemesh_collector.render.markdown import markdown
@@ -98,8 +98,8 @@ def test_a_pause_needs_no_price():
 def test_rows_may_overlap_and_come_in_any_order():
     rows = [(1.5, 2), (0, 2), (-1, 1), (0.75, 1.75)]
     start, end = ([ns(HOUR * hours) for hours in each] for each in zip(*rows, strict=True))
-    charged = charges(System(price_per_kwh=hourly(1, 5)), start, end, 3.6e6)
-    assert charged.cost.value == pytest.approx([5, 3, math.nan, 4], nan_ok=True)
+    charged = rates(System(price_per_kwh=hourly(1, 5)), start, end)
+    assert 3.6e6 * charged.cost == pytest.approx([5, 3, math.nan, 4], nan_ok=True)
     assert "09:00:00Z to 2026-01-05T10:00:00Z," in charged.findings[0].message
 
 

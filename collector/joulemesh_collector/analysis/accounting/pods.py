@@ -10,24 +10,20 @@ from joulemesh_collector.analysis.accounting.meters import best, read_meters
 from joulemesh_collector.analysis.accounting.presence import STAMP_S, Holdings, Visit
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.series import Series
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import Finding, some
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import Run
 from joulemesh_collector.model.stay import are_pods
 from joulemesh_collector.model.windows import common, united
 from joulemesh_proto import nodeset
 from joulemesh_proto.kubernetes import ALLOCATION, POD_UID
 
-_MOST_NAMED = 3
-
 
 def with_holdings(account: Account) -> Account:
     device = account.device
     if not device.visits or not device.visits[0].stay.pod:
         return account
-    by_pod: dict[str, list[Series]] = defaultdict(list)
-    for series in device.series:
-        if series.channel.quantity == ALLOCATION:
-            by_pod[series.channel.label("pod") or ""].append(series)
+    by_pod = _allocations(account)
     held, times = Holdings(), defaultdict[str, list[Span]](list)
     for visit in device.visits:
         if spans := common([visit.span], account.spans):
@@ -54,12 +50,13 @@ def with_holdings(account: Account) -> Account:
 
 def gpus_held(account: Account, visit: Visit) -> list[str]:
     """By the ids that the kubelet gave them."""
-    allocations = [
-        series
-        for series in account.device.series
-        if series.channel.quantity == ALLOCATION and series.channel.label("pod") == visit.stay.pod
-    ]
-    return [each.channel.label("gpu") or "?" for each in _held(allocations, visit)]
+    own = _allocations(account)[visit.stay.pod]
+    return [each.channel.label("gpu") or "?" for each in _held(own, visit)]
+
+
+def _allocations(account: Account) -> dict[str, list[Series]]:
+    told = (each for each in account.device.series if each.channel.quantity == ALLOCATION)
+    return grouped(told, lambda each: each.channel.label("pod") or "")
 
 
 def _held(allocations: Sequence[Series], visit: Visit) -> list[Series]:
@@ -156,6 +153,4 @@ def of_run(run: Run, accounts: Sequence[Account], spans: Sequence[Span]) -> Iter
 
 
 def _some(pods: Iterable[str]) -> str:
-    names = list(dict.fromkeys(pods))
-    more = len(names) - _MOST_NAMED
-    return ", ".join(names[:_MOST_NAMED]) + (f" and {more} more" if more > 0 else "")
+    return some(list(dict.fromkeys(pods)))

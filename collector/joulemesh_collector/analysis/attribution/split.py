@@ -9,6 +9,7 @@ import numpy as np
 
 from joulemesh_collector.analysis.accounting import nesting
 from joulemesh_collector.analysis.accounting.account import Account
+from joulemesh_collector.analysis.accounting.counted_power import touched
 from joulemesh_collector.analysis.attribution import stretches
 from joulemesh_collector.analysis.attribution.shares import Share
 from joulemesh_collector.analysis.integrate.curve import Flags, Span
@@ -148,7 +149,7 @@ class Split:
         for each in self._on.get(account.device.name, ()) if gaps else ():
             held += self._times(each, account.device.name)
         edges = stretches.edges_of(account, [*gaps, *held])
-        kept = stretches.covered(edges, held) | ~stretches.covered(edges, gaps)
+        kept = touched(edges, held) | ~touched(edges, gaps)
         if not kept.all():
             self.unread_s[account.device.name] = float(np.diff(edges)[~kept].sum())
         energy_j, measured_j = stretches.device_j(account, edges)[:, kept].sum(axis=1).tolist()
@@ -195,7 +196,7 @@ class Split:
         pools[-1] = drawn[0] - pools.sum(axis=0)
         ids = {each.id for each in charged}
         got: dict[str, list[tuple[int, float, float]]] = defaultdict(list)
-        inside, measured = stretches.covered(edges, account.spans), _measured_shares(drawn)
+        inside, measured = touched(edges, account.spans), _measured_shares(drawn)
         for number, (there, pool) in enumerate(zip(shares, pools.T.tolist(), strict=True)):
             for run, joules in self._joules(there, pool).items() if inside[number] else ():
                 if run in ids and self._is_outermost(run, there):
@@ -250,7 +251,7 @@ class Split:
                 weights[node][holder.id] = weight
                 key = node if nodes else f"{name} {(holder.inside or [holder.id])[-1]}"
                 for span in self._times(holder, node):
-                    own = portions[key][slice(*stretches.between(edges, span))]
+                    own = portions[key][stretches.between(edges, span)]
                     np.maximum(own, weight, out=own)
         asked = np.maximum(1.0, sum(portions.values(), np.zeros(len(edges) - 1)))
         running = np.c_[np.zeros(2), (joules / asked).cumsum(axis=1)]
@@ -276,7 +277,7 @@ class Split:
         shares: list[dict[str, Share]] = [{} for _ in edges[1:]]
         for run in runs:
             for span in self._times(self._holders[run], name):
-                for there in shares[slice(*stretches.between(edges, span))]:
+                for there in shares[stretches.between(edges, span)]:
                     there[run] = [1.0]
         return Division(edges, shares, [])
 

@@ -1,8 +1,7 @@
 """A device's time, cut wherever its holders change, and what it drew in each stretch."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import numpy as np
@@ -10,13 +9,17 @@ from msgspec.structs import replace
 
 from joulemesh_collector.analysis.accounting import gpus, pods
 from joulemesh_collector.analysis.accounting.account import Account
+from joulemesh_collector.analysis.accounting.counted_power import touched
 from joulemesh_collector.analysis.accounting.meters import Meter
 from joulemesh_collector.analysis.accounting.presence import Visit
 from joulemesh_collector.analysis.attribution.shares import Ask, Share, shares
 from joulemesh_collector.analysis.integrate.curve import Flags, Span
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.holder import Holder
 from joulemesh_collector.model.run import seconds_since
+from joulemesh_collector.model.stay import of_job
 from joulemesh_collector.model.trace import Floats
+from joulemesh_collector.model.windows import merged
 from joulemesh_proto.channels import Channel
 
 LONGEST_BRIDGED_S = 55.0
@@ -51,21 +54,15 @@ def tenancies(
     account: Account, known: Sequence[Channel], holders: Iterable[Holder], origin_ns: int
 ) -> list[Tenancy]:
     found, node = [], account.device.name
-
-    def add(holder: Holder, span: Span, named: Sequence[str], *, wants: bool) -> None:
-        slices = [gpus.slices_named(channel, named) for channel in known]
-        found.append(Tenancy(holder, span, slices, wants and not any(slices)))
-
     for holder in holders:
-        named = gpus.on(account, holder.gpus)
-        if not holder.stays:
-            add(holder, seconds_since(origin_ns, holder.window), named, wants=bool(named))
-        for stay in (each for each in holder.stays if each.node == node):
+        for stay in holder.stays or [of_job(node, holder.window)]:
+            if stay.node != node:
+                continue
             visit = Visit(stay, seconds_since(origin_ns, stay.window))
-            if stay.pod:
-                add(holder, visit.span, pods.gpus_held(account, visit), wants=stay.wants_gpus)
-            else:
-                add(holder, visit.span, named, wants=bool(named))
+            named = pods.gpus_held(account, visit) if stay.pod else gpus.on(account, holder.gpus)
+            wants = stay.wants_gpus if stay.pod else bool(named)
+            slices = [gpus.slices_named(channel, named) for channel in known]
+            found.append(Tenancy(holder, visit.span, slices, wants and not any(slices)))
     return [_in_its_pod(each, found) for each in found]
 
 
@@ -84,15 +81,12 @@ def shares_by_stretch(
 ) -> list[dict[str, Share]]:
     present: list[list[Tenancy]] = [[] for _ in edges[1:]]
     for each in held:
-        for there in present[slice(*between(edges, each.span))]:
+        for there in present[between(edges, each.span)]:
             there.append(each)
     return [shares(_asks(node, there), count) if there else {} for there in present]
 
 
 def _asks(node: str, there: Sequence[Tenancy]) -> dict[str, Ask]:
-    by_run: dict[str, list[Tenancy]] = defaultdict(list)
-    for each in there:
-        by_run[each.holder.id].append(each)
     return {
         run: Ask(
             [min(1.0, sum(slices)) for slices in zip(*(t.slices for t in own), strict=True)],
@@ -100,7 +94,7 @@ def _asks(node: str, there: Sequence[Tenancy]) -> dict[str, Ask]:
             holder.nodes.get(node, 1.0),
             holder.inside,
         )
-        for run, own in by_run.items()
+        for run, own in grouped(there, lambda each: each.holder.id).items()
         for holder in [own[0].holder]
     }
 
@@ -111,17 +105,9 @@ def edges_of(account: Account, spans: Iterable[Span]) -> Floats:
     return np.array([first, *sorted(inner), last])
 
 
-def between(edges: Floats, span: Span) -> tuple[int, int]:
-    """The first stretch of a span whose ends are edges or lie outside them, and the one after it."""
-    first, last = edges.searchsorted(span).tolist()
-    return first, min(last, len(edges) - 1)
-
-
-def covered(edges: Floats, spans: Iterable[Span]) -> Flags:
-    flags = np.zeros(len(edges) - 1, bool)
-    for span in spans:
-        flags[slice(*between(edges, span))] = True
-    return flags
+def between(edges: Floats, span: Span) -> slice:
+    """The stretches of a span whose ends are edges, or lie outside them."""
+    return slice(*edges.searchsorted(span).tolist())
 
 
 def unread(account: Account) -> list[Span]:
@@ -146,7 +132,7 @@ def meter_j(meter: Meter, account: Account, edges: Floats) -> Floats:
     if len(edges) == 2 and [tuple(edges)] == account.spans:
         return np.array([[meter.energy_j], [meter.measured_j]])
     own = np.union1d(edges, np.ravel(account.spans))
-    inside, joules = covered(own, account.spans), np.zeros((2, len(own) - 1))
+    inside, joules = touched(own, account.spans), np.zeros((2, len(own) - 1))
     for feed in meter.feeds:
         if curve := feed.series.curve_for(account.spans):
             drawn = np.diff(curve.total_at(own)) * inside
@@ -176,8 +162,4 @@ def device_j(account: Account, edges: Floats) -> Floats:
 
 def spans_of(edges: Floats, flags: Flags) -> list[Span]:
     """The flagged stretches, with neighbours joined."""
-    found: list[Span] = []
-    for (start, end), flag in zip(pairwise(edges.tolist()), flags.tolist(), strict=True):
-        if flag:
-            found.append((found.pop()[0] if found and found[-1][1] == start else start, end))
-    return found
+    return merged(compress(pairwise(edges.tolist()), flags.tolist()))

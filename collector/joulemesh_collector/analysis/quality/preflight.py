@@ -1,6 +1,5 @@
 """Whether the devices, as they were read just now, would measure a run of a given length."""
 
-from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from typing import NamedTuple
@@ -13,8 +12,10 @@ from joulemesh_collector.analysis.quality.health import REFRESHES_NEEDED
 from joulemesh_collector.analysis.report.accumulate import Tally
 from joulemesh_collector.analysis.report.build import report_tally
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.preflight import Check, DeviceChecks, Preflight, Verdict
+from joulemesh_collector.model.grouping import grouped
+from joulemesh_collector.model.preflight import Check, DeviceChecks, Preflight
 from joulemesh_collector.model.report import DeviceReport
+from joulemesh_collector.model.rules import Verdict, worst
 from joulemesh_collector.model.run import PERFORMANCE, Phase
 from joulemesh_collector.model.trace import Recording, Trace
 from joulemesh_proto.channels import WHOLE_BOUNDARIES
@@ -64,15 +65,11 @@ def check(recording: Recording, duration_s: float) -> Preflight:
     run = msgspec.structs.replace(
         recording.run, phases=(Phase(PERFORMANCE, ((since_ns, now_ns),)),)
     )
-    by_device: dict[str, list[Trace]] = defaultdict(list)
-    for trace in traces:
-        by_device[trace.channel.device].append(trace)
+    by_device = grouped(traces, lambda trace: trace.channel.device)
     recording, tally = replace(recording, run=run, traces=traces), Tally(run)
     tally.add_all(recording, by_device.__getitem__)
     report = report_tally(recording, tally)
-    said: dict[str | None, list[Finding]] = defaultdict(list)
-    for finding in report.findings:
-        said[finding.device].append(finding)
+    said = grouped(report.findings, lambda finding: finding.device)
     devices = [
         _device(each, report.devices, by_device[each.name], said[each.name], duration_s)
         for each in report.devices
@@ -93,8 +90,7 @@ def check(recording: Recording, duration_s: float) -> Preflight:
 
 
 def _worst(checks: Iterable[Check | None]) -> Verdict:
-    verdicts = {each.verdict for each in checks if each is not None}
-    return "fail" if "fail" in verdicts else "pass" if verdicts == {"pass"} else "unknown"
+    return worst(each.verdict for each in checks if each is not None)
 
 
 def _if_fresh(trace: Trace, now_ns: int) -> Trace:

@@ -12,6 +12,7 @@ from numpy.typing import ArrayLike
 from joulemesh_collector.analysis.accounting import nesting
 from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.attribution.split import Part
+from joulemesh_collector.analysis.integrate.curve import Flags
 from joulemesh_collector.analysis.uncertainty.budget import Budget, combined
 from joulemesh_collector.model.factors import FactorFile, Key
 from joulemesh_collector.model.finding import Finding
@@ -35,7 +36,7 @@ _CODES = ("pue_exceeded", *(code for code, _, _ in _WORDS.values()))
 
 
 class Drawn(NamedTuple):
-    """The `joules` and `overhead_j` of `charges`."""
+    """The `joules` and `overhead_j` of `paid_for`."""
 
     wall_j: float
     """At the wall where a DC reading's conversion is stated."""
@@ -47,75 +48,52 @@ class Drawn(NamedTuple):
         return cls(sum(j for j, _ in each), sum(j for j, role in each if role == "cooling"))
 
 
-class Ranged(NamedTuple):
-    """A value for each row, with the ends of its interval. NaN is unknown."""
+class Rates(NamedTuple):
+    """What a joule comes to in each row of time. NaN is unknown."""
 
-    value: Floats
-    low: Floats
-    high: Floats
-
-
-class Charges(NamedTuple):
-    energy_j: Ranged
-    """What is paid for: the facility's energy or, with no `pue`, the total."""
-    cost: Ranged
-    co2e_kg: Ranged
-    water_l: Ranged
+    cost: Floats
+    co2e_kg: Floats
+    water_l: Floats
+    """Of a joule of IT energy. The others are of one that is paid for."""
     findings: list[Finding]
-    """They name the times that have energy but no factor. Those rows have no cost, or no CO2e."""
+    """They name the times that have energy but no factor."""
 
 
-def charges(
-    system: System,
-    start_ns: ArrayLike,
-    end_ns: ArrayLike,
-    joules: ArrayLike,
-    low_j: ArrayLike = math.nan,
-    high_j: ArrayLike = math.nan,
-    *,
-    overhead_j: ArrayLike = 0.0,
-    all_in_j: ArrayLike = 0.0,
-) -> Charges:
-    """For rows of energy, each drawn evenly between two Unix times. They may overlap, in any order.
+def rates(
+    system: System, start_ns: ArrayLike, end_ns: ArrayLike, drawing: Flags | bool = True
+) -> Rates:
+    """For energy that is drawn evenly between two Unix times. Rows may overlap, in any order.
 
-    `system` is from `pipeline.factors.current`. Of a row's `joules`, `overhead_j` went to cooling, for
-    which a PUE already stands, and `all_in_j` to IT behind a facility meter, which needs no PUE.
+    `system` is from `pipeline.factors.current`. A row that is not `drawing` needs no factor.
     """
-    given = (start_ns, end_ns, joules, low_j, high_j, overhead_j, all_in_j)
-    start, end, total, low, high, overhead, all_in = np.broadcast_arrays(
-        *(np.atleast_1d(np.asarray(each, float)) for each in given)
-    )
-    start_s, end_s, it_j = start / 1e9, end / 1e9, total - overhead
-    paid_j = paid_for(system, total, overhead, all_in)
-    ends = [np.divide(each, total, out=each * 0, where=total != 0) for each in (low, high)]
+    start_s, end_s = np.asarray(start_ns, float) / 1e9, np.asarray(end_ns, float) / 1e9
+    findings: list[Finding] = []
 
-    def ranged(value: Floats) -> Ranged:
-        # At a negative price, more energy costs less.
-        one, other = (value * each for each in ends)
-        return Ranged(value, np.minimum(one, other), np.maximum(one, other))
+    def constant(factor: float | None) -> Floats:
+        return np.full(len(start_s), math.nan if factor is None else factor)
 
-    def amount(key: Key, per_j: float) -> Ranged:
-        factor = getattr(system, key)
-        if not isinstance(factor, FactorFile):
-            return ranged(paid_j * (math.nan if factor is None else factor) / per_j)
-        drawing = np.abs(paid_j) > 0
+    def per_kwh(key: Key) -> Floats:
+        if not isinstance(factor := getattr(system, key), FactorFile):
+            return constant(factor)
         means = np.where(drawing, _means(factor, start_s, end_s), 0)
         if (lacking := np.isnan(means)).any():
             findings.append(_missing(key, factor, start_s[lacking], end_s[lacking]))
-        return ranged(paid_j * means / per_j)
+        return means
 
-    findings: list[Finding] = []
-    return Charges(
-        ranged(paid_j),
-        amount("price_per_kwh", _J_PER_KWH),
-        amount("carbon_g_per_kwh", 1000 * _J_PER_KWH),
-        ranged(it_j * (math.nan if system.wue is None else system.wue) / _J_PER_KWH),
+    return Rates(
+        per_kwh("price_per_kwh") / _J_PER_KWH,
+        per_kwh("carbon_g_per_kwh") / (1000 * _J_PER_KWH),
+        constant(system.wue) / _J_PER_KWH,
         findings,
     )
 
 
 def paid_for(system: System, joules: Floats, overhead_j: Floats, all_in_j: Floats) -> Floats:
-    """The facility's energy. The arguments are those of `charges`."""
+    """The facility's energy or, with no `pue`, the `joules`.
+
+    Of those, `overhead_j` went to cooling, for which a PUE already stands, and `all_in_j` to IT
+    behind a facility meter, which needs no PUE.
+    """
     added_j = (joules - overhead_j - all_in_j) * ((system.pue or 1) - 1)
     return joules + np.where(all_in_j > 0, added_j, np.maximum(0, added_j - overhead_j))
 
@@ -269,21 +247,12 @@ def _facility(
 ) -> tuple[Facility | None, list[Finding]]:
     if system == system.without_factors() and not (load.measured_pue or load.all_in_j):
         return None, []
-    shares = np.array(load.shares)
-    joules = load.total_j * shares
-    low_j, high_j = (
-        joules * (math.nan if end is None else end / (energy.attributed_j or 1.0))
-        for end in (energy.attributed_low_j, energy.attributed_high_j)
+    joules, overhead_j, all_in_j = np.outer(
+        (load.total_j, load.overhead_j, load.all_in_j), load.shares
     )
-    charged = charges(
-        system,
-        load.edges_ns[:-1],
-        load.edges_ns[1:],
-        joules,
-        low_j,
-        high_j,
-        overhead_j=load.overhead_j * shares,
-        all_in_j=load.all_in_j * shares,
+    paid_j = paid_for(system, joules, overhead_j, all_in_j)
+    cost, co2e_kg, water_l, findings = rates(
+        system, load.edges_ns[:-1], load.edges_ns[1:], paid_j != 0
     )
     figures = Facility(
         it_j=load.total_j - load.overhead_j,
@@ -298,25 +267,34 @@ def _facility(
         carbon_from=_source(system.carbon_g_per_kwh),
     )
     if system.pue or load.all_in_j:
-        figures.energy_j, figures.low_j, figures.high_j = _sums(charged.energy_j)
+        figures.energy_j, figures.low_j, figures.high_j = _sums(paid_j, energy)
         if figures.energy_j and figures.it_j > 0:
             figures.effective_pue = figures.energy_j / figures.it_j
-    figures.cost, figures.cost_low, figures.cost_high = _sums(charged.cost)
-    figures.co2e_kg, figures.co2e_low_kg, figures.co2e_high_kg = _sums(charged.co2e_kg)
-    figures.water_l, figures.water_low_l, figures.water_high_l = _sums(charged.water_l)
+    figures.cost, figures.cost_low, figures.cost_high = _sums(paid_j * cost, energy)
+    figures.co2e_kg, figures.co2e_low_kg, figures.co2e_high_kg = _sums(paid_j * co2e_kg, energy)
     if load.all_in_j and not load.measured_pue:
-        figures.effective_pue = figures.water_l = figures.water_low_l = figures.water_high_l = None
+        figures.effective_pue = None
+    else:
+        litres = (joules - overhead_j) * water_l
+        figures.water_l, figures.water_low_l, figures.water_high_l = _sums(litres, energy)
     if figures.cooling_exceeds_pue and not load.all_in_j:
         message = (
             f"The run's cooling alone took more than a PUE of {figures.pue:g} allows, so the facility's"
             " energy is the total, with no other overhead. Check `pue`, and the cooling's `share`."
         )
-        charged.findings.append(Finding("pue_exceeded", "warning", message))
-    return figures, charged.findings
+        findings.append(Finding("pue_exceeded", "warning", message))
+    return figures, findings
 
 
-def _sums(rows: Ranged) -> list[float | None]:
-    return [None if math.isnan(total := float(each.sum())) else total for each in rows]
+def _sums(amounts: Floats, energy: Energy) -> list[float | None]:
+    """With the ends that follow from the energy's interval."""
+    one, other = (
+        amounts * (math.nan if end is None else end / (energy.attributed_j or 1.0))
+        for end in (energy.attributed_low_j, energy.attributed_high_j)
+    )
+    # At a negative price, more energy costs less.
+    sums = np.sum([amounts, np.minimum(one, other), np.maximum(one, other)], axis=1).tolist()
+    return [None if math.isnan(each) else each for each in sums]
 
 
 def _source(factor: FactorFile | float | None) -> str | None:

@@ -9,7 +9,7 @@ from joulemesh_collector.analysis.accounting.meters import Meter, part_name
 from joulemesh_collector.analysis.report import efficiency
 from joulemesh_collector.analysis.uncertainty import budget
 from joulemesh_collector.analysis.uncertainty.budget import Budget
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import Finding, some
 from joulemesh_collector.model.report import ModelReport
 from joulemesh_proto.channels import WORK, Channel
 from joulemesh_proto.gpu_lists import GPUS
@@ -17,7 +17,6 @@ from joulemesh_proto.kubernetes import POD_UID
 from joulemesh_proto.tokens import FRONTEND, MODEL, OUTPUT, STAGE
 
 _AGREE = 0.1
-_MOST_NAMED = 3
 
 
 @dataclass
@@ -66,15 +65,15 @@ class Models:
 
     def findings(self, stated_units: Collection[str]) -> Iterator[Finding]:
         served = self._served()
-        if len(served) > 1 and (names := [_name(each) for each in served if not each.located]):
+        if len(served) > 1 and (names := sorted(_name(s) for s in served if not s.located)):
             message = (
-                f"The GPUs that serve {_some(names)} are not known, so the efficiency is of all"
+                f"The GPUs that serve {some(names)} are not known, so the efficiency is of all"
                 " models together. Give each server's source its `gpus = [...]`."
             )
             yield Finding("model_gpus_unknown", "info", message)
-        if names := [_name(each) for each in served if each.stages == {"decode"}]:
+        if names := sorted(_name(each) for each in served if each.stages == {"decode"}):
             message = (
-                f"No prefill server of {_some(names)} is read, so its tokens may be held against only"
+                f"No prefill server of {some(names)} is read, so its tokens may be held against only"
                 " the energy of decoding. Scrape those servers too, and put their nodes in the run."
             )
             yield Finding("prefill_elsewhere", "warning", message)
@@ -162,7 +161,3 @@ def _report(served: _Served) -> ModelReport:
 
 def _name(served: _Served) -> str:
     return " + ".join(sorted(served.names))
-
-
-def _some(names: Sequence[str]) -> str:
-    return ", ".join(sorted(names)[:_MOST_NAMED]) + " and others" * (len(names) > _MOST_NAMED)

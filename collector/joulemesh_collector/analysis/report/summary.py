@@ -1,30 +1,20 @@
 """Figures over repeated runs, aggregated as their suite does."""
 
 import posixpath
-from collections import defaultdict
 from collections.abc import Sequence, Sized
 from statistics import fmean
+from typing import TypeVar
 
 import msgspec
 
 from joulemesh_collector.analysis.mlperf import suites
 from joulemesh_collector.analysis.report.efficiency import DIRECTED
 from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.report import Energy, Result, RunReport, Summary
 from joulemesh_collector.model.run import Run
 
-_JOULES = ("total_j", "low_j", "high_j", "dc_j", "measured_j", "estimated_j", "declared_j")
-_OPTIONAL = (
-    "attributed_j",
-    "attributed_low_j",
-    "attributed_high_j",
-    "metered_j",
-    "own_gpus_j",
-    "idle_power_w",
-    "dynamic_j",
-    "dynamic_low_j",
-    "dynamic_high_j",
-)
+_Figures = TypeVar("_Figures", bound=msgspec.Struct)
 _MOST_APART, _MOST_APART_OF_ONE_NAME = 1.1, 1.25
 """Of repeats, the largest over the smallest. A common name is itself a sign that they are."""
 
@@ -66,9 +56,7 @@ def summarize_results(
     runs: Sequence[Run], reports: Sequence[RunReport]
 ) -> tuple[list[Result], list[Finding]]:
     """Each result's own mean and score, if the runs belong to several."""
-    groups: dict[str | None, list[int]] = defaultdict(list)
-    for index, run in enumerate(runs):
-        groups[run.facts.result].append(index)
+    groups = grouped(range(len(runs)), lambda index: runs[index].facts.result)
     results: list[Result] = []
     findings: list[Finding] = []
     for label, indices in groups.items() if len(groups) > 1 and None not in groups else ():
@@ -88,10 +76,7 @@ def _add_efficiency(summary: Summary, reports: Sequence[RunReport], keys: Sequen
     for key in keys:
         having = [report for report in reports if key in report.efficiency]
         summary.efficiency[key] = fmean(report.efficiency[key] for report in having)
-        details = [report.efficiency_detail[key] for report in having]
-        summary.efficiency_detail[key] = msgspec.structs.replace(
-            details[0], **_means(details, ("low", "high"))
-        )
+        summary.efficiency_detail[key] = _mean([report.efficiency_detail[key] for report in having])
 
 
 def _differences(
@@ -120,23 +105,28 @@ def _differences(
     return unlike
 
 
-def _means(entries: Sequence[object], fields: Sequence[str]) -> dict[str, float | None]:
-    """An interval's ends are averaged too: its largest terms are the same in every run."""
-    columns = {field: [getattr(entry, field) for entry in entries] for field in fields}
-    return {field: None if None in values else fmean(values) for field, values in columns.items()}
+def _mean(entries: Sequence[_Figures]) -> _Figures:
+    """Of each number that all have. The rest is the first's.
+
+    An interval's ends are averaged too: its largest terms are the same in every run.
+    """
+    means: dict[str, float | None] = {}
+    for field, first in msgspec.structs.asdict(entries[0]).items():
+        if isinstance(first, float | int):
+            values = [getattr(entry, field) for entry in entries]
+            means[field] = None if None in values else fmean(values)
+    return msgspec.structs.replace(entries[0], **means)
 
 
 def _mean_energy(energies: list[Energy]) -> Energy:
-    means = _means(energies, (*_JOULES, *_OPTIONAL))
     sides = {energy.side for energy in energies}
     return msgspec.structs.replace(
-        energies[0],
+        _mean(energies),
         uncertainty=energies[0].uncertainty if len(energies) == 1 else None,
         part_uncertainty=energies[0].part_uncertainty if len(energies) == 1 else {},
         side=sides.pop() if len(sides) == 1 else "mixed",
         by_role_j=common_means([energy.by_role_j for energy in energies]),
         by_part_j=common_means([energy.by_part_j for energy in energies]),
-        **means,
     )
 
 

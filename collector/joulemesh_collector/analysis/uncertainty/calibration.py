@@ -15,11 +15,11 @@ from joulemesh_collector.model.calibration import (
     SCHEMA,
     Comparison,
     LoadComparison,
-    Outcome,
     ReferenceSide,
     WindowComparison,
 )
-from joulemesh_collector.model.run import Window, iso_time
+from joulemesh_collector.model.rules import worst
+from joulemesh_collector.model.run import Window, iso_time, seconds_since
 from joulemesh_collector.model.trace import Trace
 from joulemesh_proto.errors import InputError
 
@@ -52,8 +52,7 @@ class Load:
         return meter, reference
 
     def overlap(self) -> calibration_fit.Overlap:
-        origin_ns = self.windows[0][0]
-        spans = [((a - origin_ns) / 1e9, (b - origin_ns) / 1e9) for a, b in self.windows]
+        spans = [seconds_since(self.windows[0][0], window) for window in self.windows]
         return calibration_fit.overlap(*self.series(), spans)
 
 
@@ -89,12 +88,9 @@ def compare(
     results = [_load(load) for load in loads]
     pairs = [(r.meter_w, r.reference_w) for r in results if r.meter_w and r.reference_w]
     levels = [reference_w for _, reference_w in pairs]
-    verdicts = {result.verdict for result in results}
     notes = _side_notes(loads)
-    verdict: Outcome = "fail" if "fail" in verdicts else "pass"
-    if verdict == "pass" and verdicts != {"pass"}:
-        verdict = "unknown"
-    elif verdict == "pass" and max(levels) < _LOADS_APART * min(levels):
+    verdict = worst(result.verdict for result in results)
+    if verdict == "pass" and max(levels) < _LOADS_APART * min(levels):
         verdict = "unknown"
         notes.append(
             "The rule needs several loads, and no two here differ by 10% in power. Compare at idle"
@@ -159,11 +155,10 @@ def _minutes(windows: Sequence[Window]) -> list[Window]:
 
 
 def _load(load: Load) -> LoadComparison:
-    origin_ns = load.windows[0][0]
     meter, reference = load.series()
     windows = []
     for start, end in _minutes(load.windows):
-        span = (start - origin_ns) / 1e9, (end - origin_ns) / 1e9
+        span = seconds_since(load.windows[0][0], (start, end))
         meter_w, meter_readings, problem = _read(meter, span, "the meter")
         reference_w, reference_readings, other = _read(reference, span, "the reference")
         windows.append(

@@ -10,9 +10,9 @@ from joulemesh_collector.formats import json_documents, log_search
 from joulemesh_collector.formats.benchmarks import fio_jobs
 from joulemesh_collector.formats.benchmarks.fio_jobs import Job
 from joulemesh_collector.formats.benchmarks.untimed import UntimedError
-from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.json_documents import Document, number
 from joulemesh_collector.model.finding import Finding, Severity
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import (
     IDLE,
     PERFORMANCE,

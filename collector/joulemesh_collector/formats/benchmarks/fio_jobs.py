@@ -4,8 +4,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.json_documents import Document, number
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_proto.errors import InputError
 
 _DIRECTIONS = ("read", "write", "trim")

@@ -1,9 +1,9 @@
 """Says in one line how a power file was read: its series, their quantity and unit, and its zone."""
 
-from collections import defaultdict
 from datetime import tzinfo
 
 from joulemesh_collector.formats.power_file import PowerFile
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_proto import nodeset
 from joulemesh_proto.channels import UNITS, Channel
 
@@ -12,9 +12,7 @@ _MOST_NAMES = 4
 
 def line(source: str, log: PowerFile, zone: tzinfo | None = None) -> str:
     """Such as `a.csv: 2 series of n01 (gpu0, gpu1) as power in W; times in UTC`."""
-    alike: dict[str, list[Channel]] = defaultdict(list)
-    for channel in (trace.channel for trace in log.traces if trace.channel.meters_energy):
-        alike[_quantity(channel)].append(channel)
+    alike = grouped((t.channel for t in log.traces if t.channel.meters_energy), _quantity)
     parts = [f"{_series(channels)} as {quantity}" for quantity, channels in alike.items()]
     said = [*(parts or ["no readings"]), log.read_as, _times(log, zone)]
     return f"{source}: {'; '.join(filter(None, said))}"

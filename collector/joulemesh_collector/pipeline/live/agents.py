@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from typing import NamedTuple
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.live import AgentState, SourceState
 from joulemesh_collector.model.source_problems import problem_of
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
@@ -235,9 +236,7 @@ class Agents:
 
     def _states(self, now_s: float, refused: set[str]) -> tuple[list[AgentState], Fronts]:
         dismissed = dismissals.load(self._store)
-        by_agent: dict[str, list[_Life]] = defaultdict(list)
-        for life in self._lives.values():
-            by_agent[life.stream.origin.agent].append(life)
+        by_agent = grouped(self._lives.values(), lambda life: life.stream.origin.agent)
         states, fronts, self._readers = [], Fronts(), defaultdict(list)
         for name, lives in sorted(by_agent.items()):
             life = max(lives, key=lambda life: life.last_s)

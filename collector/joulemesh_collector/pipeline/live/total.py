@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.live import AgentState, DevicePower, Missing, Reason, Total
 from joulemesh_collector.pipeline.live.agents import Fronts
 from joulemesh_collector.pipeline.query.device_groups import Families
@@ -14,9 +15,7 @@ def total(
     counted = [each for each in power if each.counted]
     known = families.innermost(fronts.named)
     held = {name for each in counted for name in families.leaves(each.of.device)}
-    missing: dict[Reason, list[str]] = defaultdict(list)
-    for name in sorted(known - held):
-        missing[_reason(name, families, fronts)].append(name)
+    missing = grouped(sorted(known - held), lambda name: _reason(name, families, fronts))
     by_role_w: dict[str, float] = defaultdict(float)
     for each in counted:
         by_role_w[each.of.role] += each.power_w

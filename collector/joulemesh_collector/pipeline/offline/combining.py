@@ -7,8 +7,8 @@ from itertools import chain, combinations
 import msgspec
 import numpy as np
 
-from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.trace import Trace
 from joulemesh_proto.channels import PART_BOUNDARIES, UNSTATED, Channel
 from joulemesh_proto.errors import InputError

@@ -7,13 +7,13 @@ from itertools import combinations
 
 import numpy as np
 
-from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.power.contents import Contents, channel
 from joulemesh_collector.formats.power.prometheus import query_result
 from joulemesh_collector.formats.power.prometheus.query_result import Metric
 from joulemesh_collector.formats.power.table import headings
 from joulemesh_collector.formats.power.table.headings import Unit
 from joulemesh_collector.formats.power_file import PowerFile
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.remote.influxdb_query import Database, Query, points
 from joulemesh_proto import limits
 from joulemesh_proto.channels import POWER

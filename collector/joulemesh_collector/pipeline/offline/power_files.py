@@ -10,11 +10,11 @@ import msgspec
 import numpy as np
 
 from joulemesh_collector.formats import power_formats, text
-from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.power import description
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model import progress
 from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import Run, TrainingFacts, iso_time
 from joulemesh_collector.model.trace import Recording, Trace
 from joulemesh_collector.pipeline.offline import combining, same_gpus

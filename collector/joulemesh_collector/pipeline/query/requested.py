@@ -84,8 +84,7 @@ def _stated(
 
 
 def _noting(run: Run, *findings: Finding) -> Run:
-    noted = tuple(dict.fromkeys([*run.facts.findings, *findings]))
-    return structs.replace(run, facts=structs.replace(run.facts, findings=noted))
+    return run.with_facts(findings=tuple(dict.fromkeys([*run.facts.findings, *findings])))
 
 
 def _at(store: Store, unix_ns: int, now_ns: int, rather: int = 0) -> LineTime:

@@ -74,8 +74,7 @@ class Loading:
             if run.id != requested.WINDOW:
                 beside = sharing.beside(store, run, placer, now_ns)
             self._notes += beside.findings
-            facts = msgspec.structs.replace(run.facts, company=beside.company)
-            run = msgspec.structs.replace(run, facts=facts)
+            run = run.with_facts(company=beside.company)
         wall_shift_ns = placer.wall.shift_at(run.span[0])
         self.about = Recording(run, [], energy.roles(found), clocks, wall_shift_ns=wall_shift_ns)
         """Without its traces and findings."""

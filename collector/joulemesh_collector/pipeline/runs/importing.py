@@ -28,7 +28,7 @@ def _carrying(recording: Recording) -> Run:
         complete=recording.complete,
         own_words=True,
     )
-    return msgspec.structs.replace(run, facts=msgspec.structs.replace(run.facts, carried=carried))
+    return run.with_facts(carried=carried)
 
 
 def restored(recording: Recording) -> Recording:

@@ -16,7 +16,7 @@ from msgspec import structs
 
 from joulemesh_collector.formats import log_formats
 from joulemesh_collector.formats.benchmarks.untimed import Saved, UntimedError
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import Finding, some
 from joulemesh_collector.model.run import Run, iso_time
 from joulemesh_collector.model.trace import Recording
 from joulemesh_collector.pipeline.offline import anchoring
@@ -30,7 +30,6 @@ _OF_POWER_LOGS = {
     "mlperf_skipped_log",
     "mlperf_undefined",
 }
-_MOST_NAMED = 3
 
 
 class Zone(NamedTuple):
@@ -98,7 +97,7 @@ def command_runs(
         )
     own = [run for run, fit in zip(runs, fits, strict=True) if fit]
     if others := [run.name for run, fit in zip(runs, fits, strict=True) if not fit]:
-        named = ", ".join(others[:_MOST_NAMED]) + (" and more" * (len(others) > _MOST_NAMED))
+        named = some(others)
         message = f"{path.name} also holds runs outside the command, which are left out: {named}."
         own = [run.noted(Finding("log_other_runs", "info", message)) for run in own]
     return own
@@ -132,7 +131,7 @@ def _by_saving(run: Run, saved: Saved, earlier: int) -> Run:
         end_ns, finding = written_ns, Finding("log_window", "warning", message)
     run = anchoring.anchored(run, None, end_ns) or run
     kept = tuple(each for each in run.facts.findings if each.code != finding.code)
-    return structs.replace(run, facts=structs.replace(run.facts, findings=(*kept, finding)))
+    return run.with_facts(findings=(*kept, finding))
 
 
 def _read(
@@ -187,8 +186,7 @@ def _of_its_folder(run: Run, path: Path) -> Run:
         return run
     folder = path.resolve() if path.is_dir() else path.resolve().parent
     result_set = hashlib.sha256(os.fsencode(folder)).hexdigest()[:16]
-    suite = structs.replace(run.facts.suite, result_set=result_set)
-    return structs.replace(run, facts=structs.replace(run.facts, suite=suite))
+    return run.with_facts(suite=structs.replace(run.facts.suite, result_set=result_set))
 
 
 def _zoneless(runs: Sequence[Run]) -> bool:

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from joulemesh_collector.analysis.attribution.holders import holder_of, with_job_stays
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import Finding, some
 from joulemesh_collector.model.holder import Company, Holder
 from joulemesh_collector.model.marks import key_of
 from joulemesh_collector.model.run import Run, Window
@@ -22,7 +22,6 @@ from joulemesh_proto.v1.ingest_pb2 import TIMEBASE_BOOT
 _SLACK_NS = 60 * 10**9
 _POD_SLACK_NS = 2 * 10**9
 """Kubernetes gives its times in whole seconds."""
-_MOST_NAMED = 3
 POD_LABEL = "pod"
 
 
@@ -164,11 +163,8 @@ def _most_at_once(others: list[tuple[Holder, float]]) -> float:
 
 
 def _finding(devices: list[str], others: tuple[str, ...]) -> Finding:
-    named = ", ".join(others[:_MOST_NAMED])
-    if len(others) > _MOST_NAMED:
-        named += f" and {len(others) - _MOST_NAMED} more"
     message = (
-        f"{nodeset.fold(devices)} also served {named} during this run, and that energy is in both"
-        " totals. The attributed energy is this run's part alone."
+        f"{nodeset.fold(devices)} also served {some(others)} during this run, and that energy is in"
+        " both totals. The attributed energy is this run's part alone."
     )
     return Finding("shared_device", "warning", message, devices[0] if len(devices) == 1 else None)

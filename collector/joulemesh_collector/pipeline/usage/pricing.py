@@ -7,7 +7,7 @@ from functools import lru_cache
 import numpy as np
 from msgspec.structs import replace
 
-from joulemesh_collector.analysis.report.facility import Charges, charges, paid_for
+from joulemesh_collector.analysis.report.facility import paid_for, rates
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.model.system import System
@@ -25,7 +25,7 @@ class Pricing:
         self._store = store
         self._current: dict[System, System] = {}
         self._lacking: dict[System, list[Window]] = defaultdict(list)
-        self._per_joule = lru_cache(16)(_per_joule)
+        self._per_joule = lru_cache(16)(rates)
         self._pue_exceeded = False
         self.currencies: set[str | None] = set()
 
@@ -62,7 +62,7 @@ class Pricing:
             drawing = zip(starts, ends, np.count_nonzero(paid_j, axis=1), strict=True)
             self._lacking[system] += [(start, end) for start, end, drew in drawing if drew]
         return [
-            _charged(getattr(per_joule, key).value, joules)
+            _charged(getattr(per_joule, key), joules)
             for key, joules in zip(PRICED, (paid_j, paid_j, it_j), strict=True)
         ]
 
@@ -108,7 +108,7 @@ class Pricing:
         for system, windows in self._lacking.items():
             if windows:
                 starts, ends = zip(*windows, strict=True)
-                yield from charges(system, starts, ends, 1.0).findings
+                yield from rates(system, starts, ends).findings
 
     def _factors(self, own: System, over: System) -> System:
         if (bare := replace(own.overlaid(over), device=(), ssds=None)) not in self._current:
@@ -116,12 +116,8 @@ class Pricing:
         return self._current[bare]
 
 
-def _per_joule(system: System, starts_ns: tuple[int, ...], ends_ns: tuple[int, ...]) -> Charges:
-    return charges(replace(system, pue=None), starts_ns, ends_ns, 1.0)
-
-
-def _charged(rates: Array, joules: Array) -> Array:
+def _charged(each: Array, joules: Array) -> Array:
     """A rate that is not known leaves unknown only the rows that drew energy then."""
-    if not (unknown := np.isnan(rates)).any():
-        return np.asarray(rates @ joules)
-    return np.where(joules[unknown].any(axis=0), np.nan, np.where(unknown, 0, rates) @ joules)
+    if not (unknown := np.isnan(each)).any():
+        return np.asarray(each @ joules)
+    return np.where(joules[unknown].any(axis=0), np.nan, np.where(unknown, 0, each) @ joules)

@@ -5,12 +5,11 @@ from collections.abc import Collection, Iterable, Iterator
 
 import numpy as np
 
-from joulemesh_collector.model.finding import Finding, Severity
+from joulemesh_collector.model.finding import Finding, Severity, some
 from joulemesh_collector.pipeline.usage.page import Array, Names, Note
 from joulemesh_collector.render import units
 from joulemesh_proto import nodeset
 
-_MOST_NAMED = 3
 _MOST_LISTS = 64
 _NOTABLE_ESTIMATE = 0.02
 _SAID: dict[str, tuple[Severity, str]] = {
@@ -112,9 +111,8 @@ class Remarks:
             )
             yield Finding("gap", "error" if most > 0.5 else "warning", message, _one(gaps))
         if self.unended:
-            named, more = list(self.unended)[:_MOST_NAMED], len(self.unended) - _MOST_NAMED
             message = (
-                f"Nobody saw the end of {', '.join(named)}{f' and {more} more' * (more > 0)}, so"
+                f"Nobody saw the end of {some(list(self.unended))}, so"
                 " they may be charged for too long or too short a time. Their reports say more."
             )
             yield Finding("end_unseen", "warning", message)

@@ -21,7 +21,7 @@ from joulemesh_collector.model.comparison import (
     SweepPoint,
     point_label,
 )
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import Finding, some
 from joulemesh_collector.model.report import Energy
 from joulemesh_collector.render import phrases, units
 from joulemesh_collector.render.tables import Table
@@ -144,8 +144,7 @@ def _point(result: Sweep, params: Params) -> SweepPoint:
 
 
 def _some(labels: Sequence[str]) -> str:
-    rest = len(labels) - _MOST_NAMED
-    return "; ".join(labels[:_MOST_NAMED]) + f"; and {rest} more" * (rest > 0)
+    return some(labels, _MOST_NAMED, apart="; ")
 
 
 def summary(result: Shown) -> Iterator[phrases.Line]:

@@ -4,12 +4,12 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.json_documents import as_float
 from joulemesh_collector.formats.mlperf import mllog
 from joulemesh_collector.formats.mlperf.mllog import Event
 from joulemesh_collector.formats.mlperf.training import training_phases
 from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import PERFORMANCE, Phase
 from joulemesh_proto.errors import InputError
 

@@ -7,13 +7,13 @@ from typing import Any
 
 import numpy as np
 
-from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.power.contents import Contents, channel
 from joulemesh_collector.formats.power.prometheus.query_result import (
     Metric,
     differing_labels,
     joined,
 )
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_proto import exporters
 from joulemesh_proto.channels import ENERGY, POWER, UNSTATED, VIA_BMC
 from joulemesh_proto.exporters import BLANK, GPU_MILLIJOULES, GPU_WATTS, HIGHEST_GPU_W, HWMON, RAPL

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from joulemesh_collector.formats.grouping import grouped
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.trace import Floats, Stamps
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.metric_names import escaped, escaped_label

@@ -15,6 +15,7 @@ from joulemesh_collector.formats import text
 from joulemesh_collector.formats.power.contents import Contents
 from joulemesh_collector.formats.power.table import numbers
 from joulemesh_collector.formats.power_file import FileOptions
+from joulemesh_collector.model.finding import some
 
 ALIGNED = "  "
 _BLOCK, _CELL_LINES = 1 << 18, 20
@@ -128,8 +129,7 @@ def rows(block: str, separator: str) -> Iterator[list[str]]:
 
 
 def listed(names: Sequence[str]) -> str:
-    more = f" and {len(names) - 8} more" if len(names) > 8 else ""
-    return ", ".join(map(repr, names[:8])) + more
+    return some([repr(name) for name in names], 8)
 
 
 def _blocks(content: str, skipped: int) -> Iterator[tuple[slice, slice]]:

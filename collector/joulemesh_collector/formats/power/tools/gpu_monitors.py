@@ -10,11 +10,11 @@ from pathlib import Path
 
 import numpy as np
 
-from joulemesh_collector.formats.grouping import grouped
 from joulemesh_collector.formats.power.tools import tokens
 from joulemesh_collector.formats.power.tools.log import Log, Series, first_rows
 from joulemesh_collector.formats.power.tools.tokens import Header
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_proto.channels import ENERGY
 
 _GPU = re.compile(r"(?:gpu|card)?[ _]?\[?(\d{1,4})(?:[.,]0+)?(?:e\+0+)?\]?", re.IGNORECASE)

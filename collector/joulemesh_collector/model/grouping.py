@@ -1,4 +1,4 @@
-"""Sorts series, files or runs into groups."""
+"""Sorts things into groups."""
 
 from collections import defaultdict
 from collections.abc import Callable, Iterable
