@@ -5,14 +5,14 @@ from collections.abc import Mapping
 from msgspec.structs import replace
 
 from joulemesh_collector.model import stay
-from joulemesh_collector.model.holder import Holder, Use
+from joulemesh_collector.model.holder import Company, Holder, Use
 from joulemesh_collector.model.membership import served
 from joulemesh_collector.model.run import Run
 
 
 def holder_of(run: Run) -> Holder:
     """It holds its devices from its first phase's start to its last one's end."""
-    members = run.members()
+    members, company = run.members(), run.facts.company or Company(())
     nodes = {n: m.spec.share or 1.0 for n, m in members.items() if m.spec.role in (None, "node")}
     equipment = {}
     for name, behind in served(members.keys() - nodes.keys(), run.system).items():
@@ -26,11 +26,10 @@ def holder_of(run: Run) -> Holder:
         gpus=run.gpus,
         cpus=run.cpus,
         stays=run.stays,
-        inside=run.facts.company.inside if run.facts.company else (),
-        amid=run.facts.company.amid if run.facts.company else (),
+        inside=company.inside,
+        amid=company.amid,
     )
-    others = run.facts.company.others if run.facts.company else ()
-    return with_job_stays(holder, {each.id: each for each in others})
+    return with_job_stays(holder, {each.id: each for each in company.others})
 
 
 def with_job_stays(step: Holder, others: Mapping[str, Holder]) -> Holder:
