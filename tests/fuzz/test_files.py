@@ -237,7 +237,7 @@ def analyzed(folder, module, parts):
     path = folder / "in" / (next(iter(files)) if len(files) == 1 else "")
     (folder / "meter.txt").write_text(SPL)
     power = [("n1", folder / "meter.txt")] * (short_name(module) in METERED_APART)
-    report = build_report(load(FileRequest(path, power, zones={"": UTC}, day_first=False)))
+    report = build_report(load(FileRequest(path, power, zones={"": UTC}, date_order="mdy")))
     assert_finite(report)
     report.to_json()
     print_report(report, io.TextIOWrapper(io.BytesIO(), "utf-8"))

@@ -99,7 +99,7 @@ def _files(
         "NAME",
         "The power files' column to read. Of a table also A,B or all (devices), or A+B (feeds).",
     ),
-    date_order: str | None = choice(
+    date_order: Literal["dmy", "mdy", "ymd"] | None = choice(
         ["dmy", "mdy", "ymd"],
         "Whether dates such as 01/02/2026 or 26-02-01 have the day, month or year first.",
     ),
@@ -152,7 +152,7 @@ def _files(
         idle_ns=parsing.interval_ns(idle, "--idle", zone) if idle else None,
         window_local=zone is None and not all(map(parsing.has_zone, times)),
         column=column,
-        day_first=None if date_order in (None, "ymd") else date_order == "dmy",
+        date_order=date_order,
         unit=unit,
         table=TableOptions(
             decimal={"point": ".", "comma": ","}.get(decimal or ""),
@@ -161,7 +161,6 @@ def _files(
             sheet=sheet,
             series=series and series.strip().lower(),
             time_unit=time_unit,
-            year_first=date_order == "ymd",
             interval_ns=_interval_ns(interval) if interval else None,
         ),
         offsets_ns=parsing.offsets_ns(offset),

@@ -5,9 +5,9 @@ import re
 from datetime import date
 from typing import Literal
 
-Order = bool | Literal["ymd"] | None
-"""Whether the day comes before the month, or "ymd" for a year of two digits before both."""
-ORDERS: dict[Order, str] = {True: "dmy", False: "mdy", "ymd": "ymd"}
+Order = Literal["dmy", "mdy", "ymd"] | None
+"""Of a date's day, month and year. A year of four digits is known wherever it stands."""
+ORDERS: tuple[Order, ...] = ("dmy", "mdy", "ymd")
 
 HOUR_NS = 3600 * 10**9
 DAY_NS = 24 * HOUR_NS
@@ -48,14 +48,14 @@ def split(cell: str) -> tuple[str, str]:
 def day_ns(text: str, order: Order) -> int | None:
     """Its midnight, in nanoseconds since 1970. None if it is no date, or needs an `order`."""
     if order is None:
-        either = {day_ns(text, True), day_ns(text, False)} - {None}
+        either = {day_ns(text, "dmy"), day_ns(text, "mdy")} - {None}
         return either.pop() if len(either) == 1 else None
     plain = re.sub(r"^(\d{4})(\d\d)(\d\d)$", r"\1-\2-\3", _WEEKDAY.sub(" ", text.lower()).strip())
     try:
         day, month, year = re.split(r"[\s/.,年月日-]+", plain.strip(" .,日"))
         if (order == "ymd" and (day + month).isdecimal()) or (len(day) == 4 and day.isdecimal()):
             day, year = year, day
-        elif not day.isdecimal() or (month.isdecimal() and not order):
+        elif not day.isdecimal() or (month.isdecimal() and order == "mdy"):
             day, month = month, day
         named = (n for n, name in enumerate(_MONTHS.split(), 1) if name.startswith(month))
         number = int(month) if month.isdecimal() or len(month) < 3 else next(named, 0)
@@ -63,6 +63,10 @@ def day_ns(text: str, order: Order) -> int | None:
     except (ValueError, OverflowError):
         return None
     return (found.toordinal() - _EPOCH_DAY) * DAY_NS if 1971 <= found.year <= 2100 else None
+
+
+def is_date(text: str) -> bool:
+    return any(day_ns(text, order) for order in ORDERS)
 
 
 def clock_ns(text: str) -> tuple[int, bool] | None:

@@ -95,13 +95,11 @@ def _from_table(
     content = factor_times.without_ranges(content)
     if (header := csv_file.header(content[: text.HEAD_BYTES])) is None:
         raise InputError(f"{path} has no column of times; give a table of times and values")
-    told = TableOptions(
-        decimal={"point": ".", "comma": ","}.get(named.decimal or ""),
-        year_first=named.date_order == "ymd",
-    )
+    told = TableOptions(decimal={"point": ".", "comma": ","}.get(named.decimal or ""))
     zone = zones.named(named.timezone, f"{path}: timezone") if named.timezone else None
-    day_first = {"dmy": True, "mdy": False}.get(named.date_order or "")
-    grid = Grid(path, content, header, FileOptions("", zone, day_first=day_first, table=told))
+    grid = Grid(
+        path, content, header, FileOptions("", zone, date_order=named.date_order, table=told)
+    )
     column = _column(grid, named.column, key)
     start_ns, end_ns = factor_times.intervals(grid, _amounts(grid))
     values = _values(grid, column, named.unit, key, currency)

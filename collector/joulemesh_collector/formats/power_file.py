@@ -6,6 +6,7 @@ from datetime import tzinfo
 from pathlib import Path
 from typing import Literal, Protocol
 
+from joulemesh_collector.formats.dates import Order
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import OfficialShare, Window
 from joulemesh_collector.model.system import DeviceSpec
@@ -28,8 +29,6 @@ class TableOptions:
     """What tells meters apart: headings, a number of rows to each poll, or "one" for nothing."""
     time_unit: str | None = None
     """Of elapsed time, such as "ms"."""
-    year_first: bool = False
-    """Of dates such as 26-01-05."""
     interval_ns: int | None = None
     """Between the polls of a tool's log that has no times."""
 
@@ -41,7 +40,7 @@ class FileOptions:
     zone: tzinfo | None = None
     """Of stamps that have none. None is this machine's."""
     column: str | None = None
-    day_first: bool | None = None
+    date_order: Order = None
     """Of dates such as 01/02/2026. None leaves it to the file's other dates."""
     unit: str | None = None
     """Of a table's numbers, where it states none."""

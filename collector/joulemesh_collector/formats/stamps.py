@@ -20,16 +20,16 @@ _JITTER_NS = 10**9
 _PIECE_ROWS = 1 << 16
 
 
-def parse(cell: str, day_first: Order = None) -> tuple[int, bool] | None:
+def parse(cell: str, order: Order = None) -> tuple[int, bool] | None:
     """Nanoseconds since 1970 and whether they are Unix time; if not, they are a wall clock's.
 
     Takes a date with a time of day, or a Unix time. None for anything else,
-    and for a date such as 01/02/2026 unless `day_first` is given; see `date_order`.
+    and for a date such as 01/02/2026 unless `order` is given; see `date_order`.
     """
     if unix := unix_ns(cell):
         return unix, True
     date, of_day = dates.split(cell)
-    day_ns, clock = dates.day_ns(date, day_first), dates.clock_ns(of_day)
+    day_ns, clock = dates.day_ns(date, order), dates.clock_ns(of_day)
     if day_ns is None or clock is None:
         return None
     return day_ns + clock[0], clock[1]
@@ -59,12 +59,13 @@ def stated(value: object, what: str, zone: tzinfo | None, path: Path) -> tuple[i
     return int(placed(np.array([parsed[0]], np.int64), zone, path)[0]), True
 
 
-def date_order(cells: Iterable[str], told: Order, path: Path, or_year: bool = False) -> Order:
-    """The order for all of a file's stamps: the user's, or the only one that fits them."""
-    orders = [order for order in dates.ORDERS if or_year or order != "ymd"]
-    written = sorted({dates.split(cell)[0] for cell in cells})
-    written = [date for date in written if any(dates.day_ns(date, order) for order in orders)]
-    ways = {order: [dates.day_ns(date, order) or 0 for date in written] for order in orders}
+def date_order(cells: Iterable[str], told: Order, path: Path, *, by_locale: bool = False) -> Order:
+    """The order for all of a file's stamps: the user's, or the only one that fits them.
+
+    A program that prints dates `by_locale` puts no year of two digits first.
+    """
+    written = sorted(filter(dates.is_date, {dates.split(cell)[0] for cell in cells}))
+    ways = {order: [dates.day_ns(date, order) or 0 for date in written] for order in dates.ORDERS}
     ways = {order: days for order, days in ways.items() if all(days) and told in (None, order)}
     if not ways:
         why = "; write them one way" if told is None else ", which does not fit --date-order"
@@ -72,15 +73,16 @@ def date_order(cells: Iterable[str], told: Order, path: Path, or_year: bool = Fa
     if written and "ymd" in ways:
         ways = {order: days for order, days in ways.items() if _may_be_logged(days)} or ways
         # Only between hyphens, or as the more recent time, is the year likely to come first.
-        if "-" not in written[0] and ways.get("ymd") != max(ways.values()):
+        likely = "-" in written[0] or ways.get("ymd") == max(ways.values())
+        if len(ways) > 1 and (by_locale or not likely):
             ways.pop("ymd", None)
     # No country puts the month first between dots.
-    if True in ways and all("." in date for date in written):
-        ways.pop(False, None)
+    if "dmy" in ways and all("." in date for date in written):
+        ways.pop("mdy", None)
     if len({tuple(days) for days in ways.values()}) > 1:
-        options = " or ".join(f"--date-order {dates.ORDERS[order]}" for order in ways)
+        options = " or ".join(f"--date-order {order}" for order in ways)
         raise InputError(f"{path} has the date {written[0]}, whose order is open; give {options}")
-    return None if {True, False} <= ways.keys() else next(iter(ways))
+    return None if {"dmy", "mdy"} <= ways.keys() else next(iter(ways))
 
 
 def _may_be_logged(days_ns: list[int]) -> bool:

@@ -132,7 +132,7 @@ def test_the_real_tools_by_their_bmcs_clock(tmp_path, tool):
         output = subprocess.check_output(command, env={"TZ": "Asia/Tokyo"}, text=True)
         after = time.time()
     (path := tmp_path / "n1.log").write_text(output)
-    recording = recorded(path, window_s=(0, 1), zones={"": UTC}, day_first=False)
+    recording = recorded(path, window_s=(0, 1), zones={"": UTC}, date_order="mdy")
     assert recording.traces[0].values.tolist() == [412]
     assert before - 2 <= recording.traces[0].stamps_ns[0] / 1e9 <= after
     assert [finding.code for finding in recording.run.facts.findings] == ["bmc_clock"]
@@ -232,7 +232,7 @@ def test_a_bmcs_date_that_reads_both_ways_needs_the_order(tmp_path):
     path = logged(tmp_path, lambda at, watts: block(watts, f"{moment(at):%m/%d/%y %T} UTC"))
     with pytest.raises(InputError, match="--date-order"):
         recorded(path)
-    assert readings(recorded(path, day_first=False).traces[0]) == EXPECTED
+    assert readings(recorded(path, date_order="mdy").traces[0]) == EXPECTED
 
 
 @pytest.mark.parametrize(

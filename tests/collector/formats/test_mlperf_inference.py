@@ -205,7 +205,7 @@ def test_a_power_log_of_another_time_gives_no_metric(tmp_path):
 
 def test_a_second_meter_of_the_system_is_not_added_silently(tmp_path):
     other = write(tmp_path / "other", watts=90) / "spl.txt"
-    options = {"power": [("bmc", other)], "zones": {"": UTC}, "day_first": False}
+    options = {"power": [("bmc", other)], "zones": {"": UTC}, "date_order": "mdy"}
     (run,) = report(write(tmp_path / "run_1"), **options).runs
     assert any("--power sut=FILE" in finding.message for finding in run.findings)
 

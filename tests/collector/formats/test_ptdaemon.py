@@ -52,7 +52,7 @@ def test_it_takes_the_total_at_the_wall_and_no_negative_reading(tmp_path, conten
 def test_a_date_that_reads_both_ways_needs_the_option_or_a_dated_mark(tmp_path):
     with pytest.raises(InputError, match=r"01-02-2026.*--date-order"):
         read(tmp_path, spl("01-02-2026"))
-    assert began(read(tmp_path, spl("01-02-2026"), day_first=True)).startswith("2026-02-01")
+    assert began(read(tmp_path, spl("01-02-2026"), date_order="dmy")).startswith("2026-02-01")
     for day in ("2026-01-02", "2026-02-01"):
         assert began(read(tmp_path, spl("01-02-2026", f"{day}_09-00-00_testing"))).startswith(day)
 

@@ -54,10 +54,10 @@ WIDE = table("Time,PSU1 (W),PSU2 (W)", lambda t, w: f"{t},{w},{2 * w}")
 
 @pytest.fixture
 def read(tmp_path):
-    def read(content, device="m", zone=UTC, column=None, day_first=None, unit=None, **told):
+    def read(content, device="m", zone=UTC, column=None, date_order=None, unit=None, **told):
         path = tmp_path / "m.csv"
         path.write_bytes(content.encode() if isinstance(content, str) else content)
-        options = FileOptions(device, zone, column, day_first, unit, TableOptions(**told))
+        options = FileOptions(device, zone, column, date_order, unit, TableOptions(**told))
         return power_formats.read(path, options)
 
     return read
@@ -188,7 +188,7 @@ REPEATED_HOUR = "time,W\n2026-10-25 02:30:00,5\n2026-10-25 02:30:05,6\n"
     ("content", "options", "message"),
     [
         (SLASHED, {}, "01/02/2026.*--date-order"),
-        (SAME["american"], {"day_first": True}, "does not fit --date-order"),
+        (SAME["american"], {"date_order": "dmy"}, "does not fit --date-order"),
         (GROUPED, {}, "'1,234'.*--decimal"),
         (column("W", ["1.234", "1.250"]), {}, "--decimal"),
         (column("W", ["1.5", "2,5"]), {}, "one way"),
@@ -234,7 +234,7 @@ def test_options_settle_it(read):
         trace = read(content, **options).traces[0]
         return datetime.fromtimestamp(trace.stamps_ns[0] / 1e9, UTC).month, trace.values[0]
 
-    assert [first(SLASHED, day_first=order)[0] for order in (True, False)] == [2, 1]
+    assert [first(SLASHED, date_order=order)[0] for order in ("dmy", "mdy")] == [2, 1]
     assert [first(GROUPED, decimal=mark)[1] for mark in ".,"] == [1234, 1.234]
     assert first(column("power", [5, 6]), unit="kW")[1] == 5000
     assert first(column("power_mw", [5000, 6000]), unit="mW")[1] == 5

@@ -95,10 +95,12 @@ def table(rng):
 
 @pytest.fixture
 def joules(tmp_path):
-    def joules(content, column=None, **told):
+    def joules(content, column=None, date_order=None, **told):
         (tmp_path / "m.csv").write_text(content)
         power, table = [("", tmp_path / "m.csv")], TableOptions(**told)
-        request = FileRequest(power=power, zones={"": UTC}, column=column, table=table)
+        request = FileRequest(
+            power=power, zones={"": UTC}, column=column, date_order=date_order, table=table
+        )
         return build_report(load(request)).runs[0].energy.total_j
 
     return joules
@@ -178,7 +180,7 @@ TICKS = rows("time,W", lambda s: f"{s * 1000},500")
         (UNNAMED, {"series": "2"}, 500),
         (UNNAMED, {"series": "one"}, 250),
         (AFTERNOON, {}, 60),
-        (SHORT_YEAR, {"year_first": True}, 500),
+        (SHORT_YEAR, {"date_order": "ymd"}, 500),
         (TICKS, {"time_unit": "ms"}, 500),
         (rows("Time (hr),W", lambda s: f"{s / 3600},500"), {}, 500),
         (rows("time,W", lambda t: f"{START_S + t * 10 // 49},{500 + (t > 151)}", 298), {}, 500.5),

@@ -55,6 +55,14 @@ def test_a_header_that_comes_again_in_capitals_is_of_the_same_meter(tmp_path):
     assert total_j(tmp_path, content, table=EVERY_SECOND) == pytest.approx(800)
 
 
+def test_a_year_of_two_digits_may_come_first(tmp_path):
+    content = polls(lambda t, a, _: f"{at(t, '%y-%m-%d %T')}\nPS1 Power In | {a} Watts | ok\n")
+    with pytest.raises(InputError, match=r"26-01-05, whose order is open.*--date-order ymd"):
+        read(tmp_path, content)
+    assert read(tmp_path, content, date_order="ymd").start.startswith("2026-01-05T10:00:00")
+    assert read(tmp_path, content, date_order="dmy").start.startswith("2005-01-26T10:00:00")
+
+
 def test_a_stated_limit_is_kept(tmp_path):
     (path := tmp_path / "n01.csv").write_text(GPU_LOGS["rocm-smi 6 with stamped rows"])
     assert {t.channel.label("limit_w") for t in recorded(path, zones=UTC_ZONE).traces} == {"750"}

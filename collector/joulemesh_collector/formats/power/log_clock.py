@@ -67,7 +67,7 @@ class LogClock:
             date, time = dates.split(cell)
         if (clock := dates.clock_ns(time)) is None:
             return None
-        if date and dates.day_ns(date, True) is None and dates.day_ns(date, False) is None:
+        if date and not dates.is_date(date):
             return None
         # A zone's name is looked up for each hour.
         hour = clock[0] // HOUR_NS if zone_name else 0
@@ -82,7 +82,7 @@ class LogClock:
         self._day_numbers.append(self._days.setdefault(day, len(self._days)))
         return len(self._ns) - 1
 
-    def placed(self, options: FileOptions) -> Times:
+    def placed(self, options: FileOptions, *, by_locale: bool = False) -> Times:
         ns, numbers = np.array(self._ns, np.int64), np.frombuffer(self._day_numbers, np.intc)
         written = {date for date, *_ in self._days}
         if written & {_ELAPSED, _TIME_OF_DAY}:
@@ -95,20 +95,20 @@ class LogClock:
             origin_ns = options.table.origin_ns
             return Times(ns + (origin_ns or 0), undated=origin_ns is None)
         cells = (f"{date} 00:00" for date, *_ in self._days if date != _OF_UNIX)
-        day_first = stamps.date_order(cells, options.day_first, self._path)
-        starts = [self._start(day, day_first, options.zone) for day in self._days]
+        order = stamps.date_order(cells, options.date_order, self._path, by_locale=by_locale)
+        starts = [self._start(day, order, options.zone) for day in self._days]
         ns += np.array([start for start, _ in starts], np.int64)[numbers]
         zoneless = np.array([not zoned for _, zoned in starts], bool)[numbers]
         if zoneless.any():
             ns[zoneless] = stamps.placed(ns[zoneless], options.zone, self._path)
         return Times(ns, zoneless=bool(zoneless.any()))
 
-    def _start(self, day: _Day, day_first: dates.Order, zone: tzinfo | None) -> tuple[int, bool]:
+    def _start(self, day: _Day, order: dates.Order, zone: tzinfo | None) -> tuple[int, bool]:
         """What to add to the times of that day, and whether they are then Unix times."""
         date, zoned, name, hour = day
         if date == _OF_UNIX:
             return 0, True
-        if (day_ns := dates.day_ns(date, day_first)) is None:
+        if (day_ns := dates.day_ns(date, order)) is None:
             raise InputError(f"{self._path} has the date {date!r}, which is none; mend it")
         if zoned or not name:
             return day_ns, zoned

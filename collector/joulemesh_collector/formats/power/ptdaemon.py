@@ -54,13 +54,13 @@ def recognizes(head: str) -> bool:
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
-    log = readings(content, path, options.day_first)
+    log = readings(content, path, options.date_order)
     placed = log.clock_ns if log.zoned else stamps.placed(log.clock_ns, options.zone, path)
     return log.placed_at(placed, options.device, path)
 
 
 def readings(
-    content: str, path: Path, day_first: bool | None = None, near_ns: int | None = None
+    content: str, path: Path, told: dates.Order = None, near_ns: int | None = None
 ) -> Readings:
     """`near_ns` is a time known to be close to them, which settles a date such as 01-02-2026."""
     numbers, cells, watts, marks, cut = array("i"), text.Packed(), array("d"), set(), False
@@ -74,9 +74,8 @@ def readings(
         marks.add(row[11] if len(row) > 11 else "")
     if not numbers:
         raise InputError(f"{path} is cut off within its first reading; copy it again")
-    if day_first is None:
-        day_first = _order_near((cells[0], cells[-1]), near_ns or _session_day_ns(marks))
-    order = stamps.date_order(cells, day_first, path)
+    told = told or _order_near((cells[0], cells[-1]), near_ns or _session_day_ns(marks))
+    order = stamps.date_order(cells, told, path)
     clock_ns, zoned = array("q"), set()
     for number, cell in zip(numbers, cells, strict=True):
         if (time := stamps.parse(cell, order)) is None:
@@ -131,11 +130,11 @@ def _session_day_ns(marks: set[str]) -> int | None:
     return dates.day_ns(min(days), None) if days else None
 
 
-def _order_near(ends: tuple[str, str], near_ns: int | None) -> bool | None:
+def _order_near(ends: tuple[str, str], near_ns: int | None) -> dates.Order:
     """The only order that puts the first and the last stamp close to that time."""
     near = [
         order
-        for order in (False, True)
+        for order in dates.ORDERS[:2]
         if near_ns is not None
         and all(
             (time := stamps.parse(cell, order)) and abs(time[0] - near_ns) < _NEAR_NS

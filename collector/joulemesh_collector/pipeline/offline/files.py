@@ -14,6 +14,7 @@ import numpy as np
 
 from joulemesh_collector.formats import bundle, log_formats, power_formats, text
 from joulemesh_collector.formats.benchmarks.untimed import UntimedError
+from joulemesh_collector.formats.dates import Order
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile, TableOptions
 from joulemesh_collector.model import system_names
 from joulemesh_collector.model.finding import Finding
@@ -50,7 +51,7 @@ class FileRequest:
     name: str | None = None
     labels: Mapping[str, str] = field(default_factory=dict)
     column: str | None = None
-    day_first: bool | None = None
+    date_order: Order = None
     unit: str | None = None
     table: TableOptions = field(default_factory=TableOptions)
     idle_ns: Window | None = None
@@ -64,7 +65,7 @@ class FileRequest:
     def options(self, device: str) -> FileOptions:
         zone = self.zones.get(device, self.zones.get(EVERY_DEVICE))
         return FileOptions(
-            device, zone, self.column, self.day_first, self.unit, self.table, self.zones
+            device, zone, self.column, self.date_order, self.unit, self.table, self.zones
         )
 
 

@@ -200,6 +200,6 @@ def _in_utc(events: Events, window: Window) -> bool:
 
 def _clock_ns(events: Events, key: str, path: Path) -> int:
     written = events.text(key)
-    if (stamp := stamps.parse(written, day_first=False)) is None:
+    if (stamp := stamps.parse(written, "mdy")) is None:
         raise InputError(f"{path}: {key} is {written!r}, which is no time; copy the log again")
     return stamp[0]

@@ -116,7 +116,7 @@ class _Log(Contents):
         else:
             rows = np.setdiff1d(rows, timed)
             timed = _where(rows, lambda row: bmc_times.is_time(readings.clocks[row]))
-            stamps_ns = self._placed(readings.clocks[row] for row in timed)
+            stamps_ns = self._placed((readings.clocks[row] for row in timed), by_locale=True)
             doubt = "Such clocks are often minutes off, or in another zone"
         if not len(timed) or (len(timed) > 1 and not np.ptp(stamps_ns)):
             raise self.error(
@@ -136,7 +136,7 @@ class _Log(Contents):
         self.warn("bmc_clock", message, device)
         return timed, stamps_ns
 
-    def _placed(self, texts: Iterable[str]) -> Stamps:
+    def _placed(self, texts: Iterable[str], *, by_locale: bool = False) -> Stamps:
         clock = LogClock(self._path)
 
         def place(text: str) -> int:
@@ -145,7 +145,7 @@ class _Log(Contents):
             return found
 
         places = np.fromiter(map(place, texts), np.intc)
-        times = clock.placed(self._options)
+        times = clock.placed(self._options, by_locale=by_locale)
         self.zoneless |= times.zoneless
         return times.unix_ns[places]
 

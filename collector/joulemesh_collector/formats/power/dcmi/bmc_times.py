@@ -6,7 +6,7 @@ from datetime import UTC, datetime, timedelta, tzinfo
 from pathlib import Path
 
 from joulemesh_collector.formats import stamps
-from joulemesh_collector.formats.dates import DAY_NS, ZONE_HOURS
+from joulemesh_collector.formats.dates import DAY_NS, ORDERS, ZONE_HOURS
 from joulemesh_proto.errors import InputError
 
 # The names that the tz database gives to one offset only, in hours. CST and IST have three each.
@@ -50,7 +50,7 @@ def is_time(text: str) -> bool:
     cell = plain(text)[0]
     if yearless := _YEARLESS.fullmatch(cell):
         cell = f"{yearless[1]} 2000 {yearless[2]}"
-    return any(stamps.parse(cell, day_first) for day_first in (False, True))
+    return any(stamps.parse(cell, order) for order in ORDERS)
 
 
 def unset_ns(text: str) -> int | None:
@@ -60,7 +60,7 @@ def unset_ns(text: str) -> int | None:
     if match["seconds"]:
         return int(match["seconds"]) * 10**9
     # The year 2001 has the same days as 1970.
-    found = stamps.parse(f"{match['date'] or 'Jan 1'} 2001 {match['at'] or match['time']}", False)
+    found = stamps.parse(f"{match['date'] or 'Jan 1'} 2001 {match['at'] or match['time']}", "mdy")
     days = (int(match["year"] or 70) - 70) * 365 + int(match["day"] or 1) - 1
     return None if found is None else found[0] + (days - 11_323) * DAY_NS
 
@@ -69,7 +69,7 @@ def with_year(text: str, clock: str, path: Path) -> str:
     """Plain `ts` writes no year. The BMC's clock gives it, if it is right within two days."""
     if not (yearless := _YEARLESS.fullmatch(" ".join(text.split()))):
         return text
-    for bmc in filter(None, (stamps.parse(plain(clock)[0], order) for order in (False, True))):
+    for bmc in filter(None, (stamps.parse(plain(clock)[0], order) for order in ("mdy", "dmy"))):
         year = datetime.fromtimestamp(bmc[0] // 10**9, UTC).year
         for cell in (f"{yearless[1]} {year + step} {yearless[2]}" for step in (0, -1, 1)):
             if (found := stamps.parse(cell)) and abs(found[0] - bmc[0]) < 2 * DAY_NS:

@@ -83,8 +83,8 @@ def _is_time(cell: str) -> bool:
     if not 4 < len(cell) < 64:
         return False
     return bool(":" in cell and dates.clock_ns(cell)) or any(
-        stamps.parse(cell, first) or (not cell.isdecimal() and dates.day_ns(cell, first))
-        for first in (True, False)
+        stamps.parse(cell, order) or (not cell.isdecimal() and dates.day_ns(cell, order))
+        for order in ("dmy", "mdy")
     )
 
 

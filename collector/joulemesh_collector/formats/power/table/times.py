@@ -157,7 +157,7 @@ def _is_counted(grid: Grid, column: int) -> bool:
 def _rank(grid: Grid, looks: dict[int, str], column: int) -> tuple[bool, bool, bool, int]:
     """The column that moves, is no interval's start or length, has a zone, and is the finest."""
     sample, said, look = grid.samples[column], words(grid.names[column]), looks[column]
-    zoned = "utc" in said or (stamps.parse(_ungrouped(sample[0]), True) or (0, False))[1]
+    zoned = "utc" in said or (stamps.parse(_ungrouped(sample[0]), "dmy") or (0, False))[1]
     # Beside a date, an interval's end may be of the next day.
     aside = {"end", "to"} if look == "clock" else headings.START
     plain = not said & {*aside, "delta", "duration"} and (look == "clock" or "interval" not in said)
@@ -171,7 +171,7 @@ def _ungrouped(cell: str) -> str:
 
 
 def _has_date(cell: str) -> bool:
-    return any(dates.day_ns(dates.split(cell)[0], order) for order in dates.ORDERS)
+    return dates.is_date(dates.split(cell)[0])
 
 
 def _number(cell: str) -> float:
@@ -190,8 +190,7 @@ def _step(grid: Grid, column: int) -> float:
 
 
 def _dated(grid: Grid, column: int, after: list[int]) -> Part:
-    told: dates.Order = "ymd" if grid.options.table.year_first else grid.options.day_first
-    order = stamps.date_order(set(grid.seen[column]), told, grid.path, or_year=True)
+    order = stamps.date_order(set(grid.seen[column]), grid.options.date_order, grid.path)
 
     def seconds(cell: str) -> tuple[float, bool]:
         ns, zoned = stamps.parse(cell, order) or (dates.day_ns(cell, order) or math.nan, False)
