@@ -1,6 +1,6 @@
 """Which devices of a system description take part in a run, and with what share."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ def membership(devices: tuple[str, ...], system: System) -> dict[str, Member]:
     Equipment for a set of nodes is shared out by their number. A container takes part only if the
     run has all its nodes, or a stated share of it: its meter sees other people's nodes too.
     """
-    tree = _Tree(system)
+    tree = Tree(system)
     members = {name: tree.spec(name) for named in devices for name in (named, *tree.below(named))}
     own = set(members)
     for name in tree.names:
@@ -47,7 +47,7 @@ def membership(devices: tuple[str, ...], system: System) -> dict[str, Member]:
 
 def served(equipment: Collection[str], system: System) -> dict[str, Sequence[str]]:
     """The nodes that each is there for; none where that is not stated."""
-    tree = _Tree(system) if equipment else None
+    tree = Tree(system) if equipment else None
     return {name: tree.served(name) for name in sorted(equipment) if tree}
 
 
@@ -64,7 +64,7 @@ def families(members: Mapping[str, Member]) -> list[list[str]]:
 
 def shared_containers(devices: tuple[str, ...], system: System) -> dict[str, list[str]]:
     """The containers of a run's devices that take no part in it, with their other nodes."""
-    members, tree = membership(devices, system), _Tree(system)
+    members, tree = membership(devices, system), Tree(system)
     outers = dict.fromkeys(outer for name in devices for outer in tree.above(name))
     return {
         outer: [node for node in tree.nodes_in(outer) if node not in members]
@@ -73,7 +73,9 @@ def shared_containers(devices: tuple[str, ...], system: System) -> dict[str, lis
     }
 
 
-class _Tree:
+class Tree:
+    """Which devices hold and serve which."""
+
     def __init__(self, system: System) -> None:
         self._specs = system.by_name()
         self._inside = system.contents()
@@ -87,18 +89,18 @@ class _Tree:
         if share is None and outer is not None and not self.is_node(name):
             stated = self.spec(outer).share
             share = stated if stated and not self.nodes_in(outer) else None
-        return msgspec.structs.replace(spec, role=self._role(name), share=share)
+        return msgspec.structs.replace(spec, role=self.role(name), share=share)
 
-    def _role(self, name: str) -> Role | None:
+    def role(self, name: str) -> Role | None:
         if name in self._specs and (stated := self._specs[name].role):
             return stated
         # What lies in an array is storage, and what lies in a rack is a node.
-        outer = self._role(self._outer[name]) if name in self._outer else None
+        outer = self.role(self._outer[name]) if name in self._outer else None
         role = outer if outer != "rack" else None
         return role or ("rack" if name in self._inside else None)
 
     def is_node(self, name: str) -> bool:
-        return self._role(name) in (None, "node")
+        return self.role(name) in (None, "node")
 
     def below(self, name: str) -> list[str]:
         return [
@@ -108,6 +110,22 @@ class _Tree:
     def above(self, name: str) -> list[str]:
         outer = self._outer.get(name)
         return [] if outer is None else [outer, *self.above(outer)]
+
+    def root(self, name: str) -> str:
+        return [name, *self.above(name)][-1]
+
+    def leaves(self, name: str) -> list[str]:
+        """Of it and what lies in it, those that hold no other: a rack stands for its trays."""
+        return [each for each in (name, *self.below(name)) if not self._inside.get(each)]
+
+    def innermost(self, names: Iterable[str]) -> set[str]:
+        """Of these, and of all that are described."""
+        return {leaf for name in {*names, *self._specs} for leaf in self.leaves(name)}
+
+    def metered(self, names: Sequence[str]) -> dict[str, Member]:
+        """Whole families as their meters show them, whichever runs they serve."""
+        specs = tuple(self._specs[name].bare() for name in names if name in self._specs)
+        return membership(tuple(names), System(device=specs))
 
     def nodes_in(self, name: str) -> list[str]:
         return list(filter(self.is_node, self.below(name)))

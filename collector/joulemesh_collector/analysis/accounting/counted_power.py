@@ -1,6 +1,7 @@
 """What a report counts of each device, as power over time."""
 
 from collections.abc import Iterator, Sequence
+from itertools import product
 
 import numpy as np
 
@@ -46,35 +47,24 @@ def refresh_s(account: Account, spans: Sequence[Span]) -> float | None:
 def mean_power_w(account: Account, edges: Floats) -> Floats:
     """Between each two edges of one window, so that these means add up to the account's energy."""
     window = float(edges[0]), float(edges[-1])
-    if account.device.visits:
-        return _while_present_j(account, edges, window) / np.diff(edges)
-    watts: Floats = np.full(len(edges) - 1, account.steady_j / (window[1] - window[0]))
-    for weight, curve in _curves(account, [window]):
-        watts += weight * np.diff(curve.total_at(edges)) / np.diff(edges)
-    return watts
-
-
-def _while_present_j(account: Account, edges: Floats, window: Span) -> Floats:
-    steady_w = account.steady_j / (sum(b - a for a, b in account.spans) or 1.0)
-    joules: Floats = np.zeros(len(edges) - 1)
-    for span in account.spans:
-        cut = np.clip(edges, *span)
-        joules += steady_w * np.diff(cut)
-        for weight, curve in _curves(account, [window]):
-            joules += weight * np.diff(curve.total_at(cut))
-    return joules
+    return _joules(account, np.array([edges[:-1], edges[1:]]), [window]) / np.diff(edges)
 
 
 def joules_in(account: Account, windows: Sequence[Span]) -> Floats:
     """In each window of its phase. They add up to the account's energy."""
-    edges = np.array(windows).T
-    cuts = [edges.clip(*span) for span in account.spans] if account.device.visits else [edges]
-    seconds = sum(cut[1] - cut[0] for cut in cuts)
-    joules: Floats = np.zeros(len(windows)) + account.steady_j * seconds / (np.sum(seconds) or 1.0)
-    for weight, curve in _curves(account, account.spans):
-        for cut in cuts:
-            joules += weight * (curve.total_at(cut[1]) - curve.total_at(cut[0])).clip(0)
+    joules = _joules(account, np.array(windows).T, account.spans).clip(0)
     return np.asarray(joules * account.energy_j / (joules.sum() or 1.0))
+
+
+def _joules(account: Account, ends: Floats, phase: Sequence[Span]) -> Floats:
+    """From each time of the first row to that of the second, while the run had the device."""
+    there = account.spans if account.device.visits else phase
+    cuts = [ends.clip(*span) for span in there] if account.device.visits else [ends]
+    steady_w = account.steady_j / (sum(end - start for start, end in there) or 1.0)
+    totals = sum(steady_w * cut for cut in cuts)
+    for (weight, curve), cut in product(_curves(account, phase), cuts):
+        totals += weight * curve.total_at(cut.ravel()).reshape(2, -1)
+    return np.asarray(np.diff(totals, axis=0)[0])
 
 
 def gaps(account: Account, window: Span) -> list[Span]:

@@ -11,13 +11,12 @@ from joulemesh_collector.analysis.accounting import counted_power
 from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.integrate.curve import Integral, Span
 from joulemesh_collector.model.live import DeviceEnergy, DevicePower, History, Metered
-from joulemesh_collector.model.membership import Member
+from joulemesh_collector.model.membership import Member, Tree
 from joulemesh_collector.model.trace import Floats
 from joulemesh_collector.pipeline.live import terms
 from joulemesh_collector.pipeline.live.agents import REACH_S, Agents, Front, Fronts
 from joulemesh_collector.pipeline.live.history import Recent, metered_w
 from joulemesh_collector.pipeline.live.terms import POWER_S, Query, Term
-from joulemesh_collector.pipeline.query.device_groups import Families
 
 _CHOICE_S = 60.0
 """Meters are chosen over at least so long, so a brief gap changes nothing, whoever looks into it."""
@@ -77,8 +76,8 @@ class _Family:
 
 
 class Devices:
-    def __init__(self, agents: Agents, families: Families) -> None:
-        self._agents, self._families = agents, families
+    def __init__(self, agents: Agents, tree: Tree) -> None:
+        self._agents, self._tree = agents, tree
         self._by_root: dict[str, _Family] = {}
         self._energy_j: dict[Metered, float] = defaultdict(float)
         self._recent = Recent()
@@ -87,7 +86,7 @@ class Devices:
         self, query: Query, fronts: Fronts, now_s: float
     ) -> tuple[list[DevicePower], list[DeviceEnergy]]:
         self._recent.move_to(int(now_s) + 1)
-        roots = sorted(set(map(self._families.root, fronts.by_device)))
+        roots = sorted(set(map(self._tree.root, fronts.by_device)))
         self._by_root = {root: self._by_root.get(root) or self._family(root) for root in roots}
         power = []
         for root, family in self._by_root.items():
@@ -132,7 +131,7 @@ class Devices:
         )
 
     def _family(self, root: str) -> _Family:
-        return _Family(self._families.metered(self._families.members(root)))
+        return _Family(self._tree.metered([root, *self._tree.below(root)]))
 
     def _follow(self, family: _Family, end_s: float) -> bool:
         """By its plans. False if something is amiss, when what was added so far stays counted."""
@@ -201,7 +200,7 @@ class Devices:
             account.whole,
             account.gain,
             account.offset_w,
-            len(self._families.leaves(name)) * np.array([1.0, account.whole, simulated]),
+            len(self._tree.leaves(name)) * np.array([1.0, account.whole, simulated]),
             min(1.0, measured_s / POWER_S / sum(weight for _, weight in feeds)),
         )
 

@@ -4,18 +4,16 @@ from collections import defaultdict
 
 from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.live import AgentState, DevicePower, Missing, Reason, Total
+from joulemesh_collector.model.membership import Tree
 from joulemesh_collector.pipeline.live.agents import Fronts
-from joulemesh_collector.pipeline.query.device_groups import Families
 from joulemesh_proto import nodeset
 
 
-def total(
-    power: list[DevicePower], agents: list[AgentState], families: Families, fronts: Fronts
-) -> Total:
+def total(power: list[DevicePower], agents: list[AgentState], tree: Tree, fronts: Fronts) -> Total:
     counted = [each for each in power if each.counted]
-    known = families.innermost(fronts.named)
-    held = {name for each in counted for name in families.leaves(each.of.device)}
-    missing = grouped(sorted(known - held), lambda name: _reason(name, families, fronts))
+    known = tree.innermost(fronts.named)
+    held = {name for each in counted for name in tree.leaves(each.of.device)}
+    missing = grouped(sorted(known - held), lambda name: _reason(name, tree, fronts))
     by_role_w: dict[str, float] = defaultdict(float)
     for each in counted:
         by_role_w[each.of.role] += each.power_w
@@ -37,6 +35,6 @@ def total(
     )
 
 
-def _reason(name: str, families: Families, fronts: Fronts) -> Reason:
-    live = [fronts.named[each] for each in families.around(name) if each in fronts.named]
+def _reason(name: str, tree: Tree, fronts: Fronts) -> Reason:
+    live = [fronts.named[each] for each in (name, *tree.above(name)) if each in fronts.named]
     return "no_agent" if not live else "no_reading" if any(live) else "agent_down"

@@ -3,6 +3,7 @@
 from pathlib import Path
 
 from joulemesh_collector.model.live import ClusterState
+from joulemesh_collector.model.membership import Tree
 from joulemesh_collector.model.system import System
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.clocks.timebase import LineTime
@@ -14,7 +15,6 @@ from joulemesh_collector.pipeline.live.terms import Query
 from joulemesh_collector.pipeline.live.total import total
 from joulemesh_collector.pipeline.mirror.cursor import CursorFile
 from joulemesh_collector.pipeline.mirror.pages import oldest_unsent_ns
-from joulemesh_collector.pipeline.query.device_groups import Families
 from joulemesh_collector.pipeline.storage.outlook import outlook
 from joulemesh_collector.store.interface import Store
 from joulemesh_proto.errors import JoulemeshError
@@ -30,8 +30,8 @@ class Watch:
         # Its times are seconds since then, on the grid of the history's steps.
         self._zero_ns = now_ns // (STEP_S * 10**9) * STEP_S * 10**9
         self._agents = Agents(store, self._zero_ns)
-        self._families = Families(system)
-        self._devices = Devices(self._agents, self._families)
+        self._tree = Tree(system)
+        self._devices = Devices(self._agents, self._tree)
         self._runs = Runs(self._agents, (now_ns - self._zero_ns) / 1e9)
 
     def look(self, now_ns: LineTime, *, history: bool = False) -> ClusterState:
@@ -43,7 +43,7 @@ class Watch:
         ahead = outlook(self._store)
         return ClusterState(
             unix_s=(now_ns + placer.wall.shift_at(now_ns)) / 1e9,
-            total=total(power, agents, self._families, fronts),
+            total=total(power, agents, self._tree, fronts),
             history=self._devices.history(query, now_s) if history else None,
             power=power,
             energy=energy,

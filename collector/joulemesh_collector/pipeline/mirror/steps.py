@@ -13,6 +13,7 @@ from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.integrate.block import Block
 from joulemesh_collector.analysis.integrate.curve import Curve, Flags
 from joulemesh_collector.analysis.integrate.series import Series
+from joulemesh_collector.model.membership import Tree
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.model.system import System
 from joulemesh_collector.model.trace import Floats, Stamps
@@ -21,7 +22,6 @@ from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.mirror import reach
 from joulemesh_collector.pipeline.mirror.pages import PAGE_NS
 from joulemesh_collector.pipeline.mirror.readings import channel_series
-from joulemesh_collector.pipeline.query.device_groups import Families
 from joulemesh_collector.pipeline.query.energy import energy
 from joulemesh_collector.remote import line_protocol
 from joulemesh_collector.store.interface import Store
@@ -35,17 +35,17 @@ _FLAG = b"false", b"true"
 class Steps:
     def __init__(self, store: Store, system: System, step_s: int, *, means: bool) -> None:
         self._store, self._step_s, self._means = store, step_s, means
-        self._families = Families(system)
+        self._tree = Tree(system)
 
     def roles(self) -> dict[str, str]:
         read = self._store.devices()
-        return {name: self._families.role(name, role) for name, role in read.items()}
+        return {name: self._tree.role(name) or role for name, role in read.items()}
 
     def windows(self, changed: Iterable[tuple[str, Window]]) -> Iterator[tuple[list[str], Window]]:
         """A device goes with all that holds it or lies in it, since only one of them may count."""
         spans: dict[str, list[Window]] = defaultdict(list)
         for name, span in changed:
-            spans[self._families.root(name)].append(span)
+            spans[self._tree.root(name)].append(span)
         by_window: dict[Window, list[list[str]]] = defaultdict(lambda: [[]])
         step_ns = self._step_s * 10**9
         length_ns = (PAGE_NS // step_ns + 1) * step_ns
@@ -55,7 +55,7 @@ class Steps:
                     groups = by_window[first, min(end, first + length_ns)]
                     if len(groups[-1]) >= _DEVICES_AT_ONCE:
                         groups.append([])
-                    groups[-1] += self._families.members(name)
+                    groups[-1] += [name, *self._tree.below(name)]
         return ((group, span) for span, groups in sorted(by_window.items()) for group in groups)
 
     def lines(
@@ -77,7 +77,7 @@ class Steps:
         )
         edges, last = (edges_ns - edges_ns[0]) / 1e9, len(edges_ns) - 1 - after
         on_line = edges_ns + (placer.wall.to_clock(unix_ns[0]) - unix_ns[0])
-        members = self._families.metered(names)
+        members = self._tree.metered(names)
         further: dict[tuple[int, int], list[str]] = defaultdict(list)
         for family in energy(self._store, placer, members, on_line.tolist()):
             first, needed_s = reach.needed(family, edges, before, last, reach_s)
