@@ -178,8 +178,7 @@ class Account:
         """Let go of the readings. Its joules, coverage and boundaries stay."""
         self.device.series.clear()
         for meter in self.meters + [meter for meter, _ in (self.held.own if self.held else ())]:
-            meter.members.clear()
-            meter.feeds.clear()
+            meter.members = meter.feeds = ()
 
     def by_part_j(self) -> dict[str, float]:
         share, parts = self.device.share, self._by_boundary

@@ -48,29 +48,24 @@ class Feed(msgspec.Struct, gc=False):
         return self._doubt
 
 
-class Meter:
+class Meter(msgspec.Struct, eq=False, gc=False):
     """One meter over a phase. Its sums outlast its members and feeds, which may be released."""
 
-    def __init__(
-        self, members: list[Series], feeds: list[Feed], silent: list[str], duration_s: float
-    ) -> None:
-        self.members, self.feeds, self.duration_s = members, feeds, duration_s
-        self.channel = members[0].channel
-        """Any one of its channels, for what they have in common."""
-        self.part = enclosed(self.channel)
-        self.source = "" if members[0].from_file else members[0].trace.source
-        """Empty for files: the user names them, and each is a part of its own."""
-        self.silent = silent
-        """Feeds with no readings. Each is taken to carry as much as the mean of the others."""
-        self.scale = 1 + len(silent) / len(feeds)
-        total = feeds[0].integral
-        for feed in feeds[1:]:
-            total += feed.integral
-        self.energy_j = self.scale * total.amount
-        self.measured_j = 0.0 if self.channel.label("modelled") else total.measured
-        mean_s = total.measured_s / (len(feeds) + len(silent))
-        self.coverage = min(1.0, mean_s / duration_s) if duration_s else 1.0
-        """The share of the phase that was measured, averaged over the feeds."""
+    members: Sequence[Series]
+    feeds: Sequence[Feed]
+    silent: tuple[str, ...]
+    """Feeds with no readings. Each is taken to carry as much as the mean of the others."""
+    duration_s: float
+    channel: Channel
+    """Any one of its channels, for what they have in common."""
+    part: str
+    source: str
+    """Empty for files: the user names them, and each is a part of its own."""
+    scale: float
+    energy_j: float
+    measured_j: float
+    coverage: float
+    """The share of the phase that was measured, averaged over the feeds."""
 
     @property
     def doubt_j(self) -> float:
@@ -105,28 +100,55 @@ def read_meters(series: Iterable[Series], spans: Sequence[Span]) -> list[Meter]:
             meter = channel.meter or channel.name
             groups[enclosed(channel), channel.boundary, meter, bool(channel.feed)].append(each)
     duration_s = sum(end - start for start, end in spans)
-    meters = []
-    for members in groups.values():
-        by_feed: dict[str, list[Feed]] = {}
-        for each in members:
-            views = by_feed.setdefault(each.channel.feed, [])
-            if (integral := each.integrate(spans)) is not None:
-                views.append(Feed(each, integral, each, each.channel.quantity == ENERGY, spans))
-        working = [_better(views, duration_s) for views in by_feed.values() if views]
+    meters = (_meter(key[0], members, spans, duration_s) for key, members in groups.items())
+    return list(filter(None, meters))
+
+
+def _meter(
+    part: str, members: list[Series], spans: Sequence[Span], duration_s: float
+) -> Meter | None:
+    by_feed: dict[str, list[Feed]] = {}
+    for each in members:
+        views = by_feed.setdefault(each.channel.feed, [])
+        if (integral := each.integrate(spans)) is not None:
+            views.append(Feed(each, integral, each, each.channel.quantity == ENERGY, spans))
+    feeds, silent, alive = [], [], not duration_s
+    amount = measured = measured_s = 0.0
+    for name, views in by_feed.items():
+        if not views:
+            silent.append(name)
+            continue
+        feeds.append(feed := _better(views, duration_s))
+        amount += feed.integral.amount
+        measured += feed.integral.measured
+        measured_s += feed.integral.measured_s
         # One feed may stand by at 0 W, but a meter that shows nothing but 0 is not metering.
-        if any(map(_alive, working)) or (working and not duration_s):
-            silent = [name for name, views in by_feed.items() if not views]
-            meters.append(Meter(members, working, silent, duration_s))
-    return meters
+        alive = alive or _alive(feed)
+    if not (feeds and alive):
+        return None
+    first, scale = members[0], len(by_feed) / len(feeds)
+    return Meter(
+        members,
+        feeds,
+        tuple(silent),
+        duration_s,
+        first.channel,
+        part,
+        source="" if first.from_file else first.trace.source,
+        scale=scale,
+        energy_j=scale * amount,
+        measured_j=0.0 if first.channel.label("modelled") else measured,
+        coverage=min(1.0, measured_s / len(by_feed) / duration_s) if duration_s else 1.0,
+    )
 
 
 def _alive(feed: Feed) -> bool:
     """A device's counter that moves at other times shows a load that was off. No part is ever off."""
+    if feed.integral.amount > 0:
+        return True
     series = feed.series
     may_be_off = feed.smooth and not enclosed(series.channel)
-    return feed.integral.amount > 0 or bool(
-        may_be_off and len(series.values) and np.ptp(series.values)
-    )
+    return bool(may_be_off and len(series.values) and np.ptp(series.values))
 
 
 def shapes(feeds: Sequence[Feed]) -> list[Curve]:

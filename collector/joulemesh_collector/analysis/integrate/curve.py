@@ -179,7 +179,7 @@ class Curve:
 
     @cached_property
     def gapless(self) -> bool:
-        return bool(self.dense.all())
+        return bool(np.count_nonzero(self.dense) == len(self.dense))
 
     def _measures(self, start: float, end: float) -> bool:
         return bool(self.gapless and self.knots[0] <= start <= end <= self.knots[-1])

@@ -107,6 +107,7 @@ class _Stack:
         self._widths[self.lasts] += 1
         self.bounds: list[int] = [0, *self._widths.cumsum()[self.lasts].tolist()]
         """Where each node's seconds begin and end."""
+        self.dense = np.ones(self.bounds[-1], bool)
         first_s = pieces["head"]["first_s"][self.firsts]
         self._begins = pieces["head"]["first_s"] - first_s[self._node]
         self.since, self.until = (
@@ -308,7 +309,7 @@ class Rolled(Block):
         return self._stack.rates(tuple(rows))[first : end - 1]
 
     def _curve(self, rates: Floats) -> Curve:
-        dense = np.ones(len(self.at) - 1, bool)
+        dense = self._stack.dense[: rates.shape[-1]]
         return Curve(self.at, rates, rates, dense, dense, rates[..., 0], rates[..., -1])
 
     def _sums(self, spans: tuple[Span, ...]) -> tuple[_Sums, int]:

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import reduce
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 
 from joulemesh_collector.analysis.integrate.curve import Curve, Flags, Span
 from joulemesh_collector.analysis.integrate.series import Series
@@ -54,34 +53,36 @@ def lag_s(series: Series, witness: Sequence[Curve], step_s: float, span: Span) -
     if len(edges) <= BINS_NEEDED:
         return None
     gapless = all(each.gapless for each in curves)
-    usable = slice(None) if gapless else bins_measured(curves, edges)
-    if len(seen := means(witness, edges)[usable]) < BINS_NEEDED:
+    usable = np.ones(len(edges) - 1) if gapless else bins_measured(curves, edges).astype(float)
+    if (bins := np.count_nonzero(usable)) < BINS_NEEDED:
         return None
-    seen -= (level := seen.sum() / len(seen))
-    if seen @ seen < len(seen) * (STEADY * level) ** 2:
+    seen = means(witness, edges)
+    seen = (seen - (level := seen @ usable / bins)) * usable
+    if seen @ seen < bins * (STEADY * level) ** 2:
         return None
-    if (at_once := float(_misfit(means([curve], edges)[usable], seen))) < FITS:
+    if (at_once := _misfits(means([curve], edges), seen, usable).item()) < FITS:
         return None
     # Each bin is a whole number of steps, so one row of totals serves every shift.
-    bin_s, bins = float(edges[1] - edges[0]), len(edges) - 1
+    bin_s = float(edges[1] - edges[0])
     step_s = bin_s / (steps := max(1, round(bin_s / step_s)))
-    lags = np.arange(step_s, longest_s, step_s)
-    totals = curve.rough_totals(edges[0] + step_s * np.arange(1, steps * bins + len(lags) + 1))
-    shifted = sliding_window_view(totals[steps:] - totals[:-steps], len(lags))[::steps]
-    misfits = _misfit(shifted[usable], seen)
+    lags, spaced = np.arange(step_s, longest_s, step_s), np.zeros((2, steps * (len(seen) - 1) + 1))
+    spaced[:, ::steps] = seen, usable
+    totals = curve.rough_totals(edges[0] + step_s * np.arange(1, steps * len(seen) + len(lags) + 1))
+    misfits = _misfits(totals[steps:] - totals[:-steps], *spaced)
     # A periodic load fits again a whole period later, so the first good fit is the lag.
     good = (misfits <= 1.2 * misfits.min() + 0.01).argmax()
     clear = misfits[good] <= min(0.2, at_once / 3) and lags[good] >= 1.5 * series.refresh_s
     return float(lags[good]) if clear else None
 
 
-def _misfit(own: Floats, seen: Floats) -> Floats:
-    """For each column of `own`, the share of the variance that a rising line through both leaves.
+def _misfits(own: Floats, seen: Floats, usable: Floats) -> Floats:
+    """For each shift along `own`, the share of the variance that a rising line through both leaves.
 
-    `seen` has a mean of 0.
+    `seen` has a mean of 0, and is 0 where `usable` is.
     """
-    squares, total = np.add.reduce(own * own), np.add.reduce(own)
+    squares, total = np.correlate(own * own, usable), np.correlate(own, usable)
     # What varies only by rounding follows nothing.
-    spread = squares * (1 + 1e-12) - total**2 / len(seen)
-    left: Floats = 1 - np.maximum(0, seen @ own) ** 2 / np.maximum(spread * (seen @ seen), 1e-300)
+    spread = squares * (1 + 1e-12) - total * total / np.count_nonzero(usable)
+    together = np.maximum(0, np.correlate(own, seen))
+    left: Floats = 1 - together * together / np.maximum(spread * (seen @ seen), 1e-300)
     return left
