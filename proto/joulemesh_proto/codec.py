@@ -1,4 +1,4 @@
-"""Packs readings into a batch's columns and back, as ingest.proto lays down."""
+"""Packs readings into a batch's columns, as ingest.proto lays down."""
 
 import struct
 import sys
@@ -32,15 +32,3 @@ def pack(columns: "array[int]") -> bytes:
         columns.byteswap()
     raw = columns.tobytes()
     return zlib.compress(b"".join(raw[plane::8] for plane in range(8)), 1)
-
-
-def unpack_planes(packed: bytes, count: int) -> bytes:
-    """The 8 byte planes of `count` integers. Never inflates to more than that."""
-    inflater = zlib.decompressobj()
-    try:
-        planes = inflater.decompress(packed, 8 * count + 1)
-    except zlib.error as error:
-        raise CodecError(f"its columns do not inflate: {error}") from None
-    if len(planes) != 8 * count or not inflater.eof:
-        raise CodecError(f"its columns do not hold the {count} values that its blocks announce")
-    return planes

@@ -101,10 +101,10 @@ def check_layout(layout: readings_pb2.Layout) -> None:
 def count_values(batch: ingest_pb2.Batch, widths: Mapping[int, int]) -> int:
     """How many integers the batch's columns hold. `widths` gives each layout's channel count."""
     count = 0
-    for block in batch.blocks:
-        if block.layout_id not in widths:
+    for block in batch.blocks[:]:
+        if (width := widths.get(block.layout_id)) is None:
             raise CodecError(f"it uses the layout {block.layout_id}, which is not known")
-        count += block.ticks * (1 + widths[block.layout_id])
+        count += block.ticks * (1 + width)
     if count > limits.VALUES_PER_BATCH:
         raise CodecError(f"it holds more than {limits.VALUES_PER_BATCH:,} values")
     if not -STAMP_LIMIT_NS < batch.first_ns <= batch.last_ns < STAMP_LIMIT_NS:
@@ -122,17 +122,17 @@ def check_batch(batch: ingest_pb2.Batch, widths: Mapping[int, int]) -> None:
     if batch.chunk:
         raise CodecError("it holds a chunk, which only a store may make")
     count_values(batch, widths)
-    stamps = [block.watermark_ns for block in batch.blocks] + [mark.at_ns for mark in batch.marks]
-    for pair in batch.wall_pairs:
-        stamps += pair.clock_ns, pair.wall_ns
-    for e in batch.exchanges:
-        stamps += e.sent_ns, e.received_ns, e.answered_ns, e.returned_ns, e.epoch >> 1
+    # Loops go over slices, since protobuf ends each one over its own containers with an exception.
+    stamps = [0, *[b.watermark_ns for b in batch.blocks[:]], *[m.at_ns for m in batch.marks[:]]]
     # A clock's offset is added to other stamps, and the sum must fit too.
-    uptimes = [pair.clock_ns for pair in batch.wall_pairs]
-    uptimes += [at for e in batch.exchanges for at in (e.sent_ns, e.returned_ns)]
-    if any(abs(at) >= STAMP_LIMIT_NS for at in stamps) or any(
-        abs(at) >= _UPTIME_LIMIT_NS for at in uptimes
-    ):
+    uptimes = [0]
+    for pair in batch.wall_pairs[:]:
+        stamps.append(pair.wall_ns)
+        uptimes.append(pair.clock_ns)
+    for e in batch.exchanges[:]:
+        stamps += e.received_ns, e.answered_ns, e.epoch >> 1
+        uptimes += e.sent_ns, e.returned_ns
+    if max(map(abs, stamps)) >= STAMP_LIMIT_NS or max(map(abs, uptimes)) >= _UPTIME_LIMIT_NS:
         raise CodecError("one of its stamps is out of range")
 
 
@@ -168,7 +168,7 @@ class Catalog:
         return new
 
     def check(self, batch: ingest_pb2.Batch) -> None:
-        for block in batch.blocks[: limits.EVENTS_PER_BATCH]:
+        for block in batch.blocks[: limits.EVENTS_PER_BATCH] if self._refused else ():
             if block.layout_id in self._refused:
                 raise CodecError(self._refused[block.layout_id])
         check_batch(batch, self._widths)

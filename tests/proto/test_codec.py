@@ -9,6 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from joulemesh_collector.pipeline.storage.columns import unpack
 from joulemesh_proto import codec
 from peers.builders import wire
 
@@ -31,10 +32,10 @@ def test_a_foreign_decoder_reads_what_is_packed(numbers):
 @given(integers, st.integers(0, 41))
 def test_foreign_columns_are_taken_only_with_their_true_count(numbers, count):
     columns = wire.encode(numbers)
-    assert codec.unpack_planes(columns, len(numbers)) == zlib.decompress(columns)
+    assert unpack(columns, len(numbers)).tolist() == numbers
     if count != len(numbers):
         with pytest.raises(codec.CodecError, match=f"the {count} values"):
-            codec.unpack_planes(columns, count)
+            unpack(columns, count)
 
 
 def test_columns_that_are_cut_or_changed_anywhere_are_refused():
@@ -44,7 +45,7 @@ def test_columns_that_are_cut_or_changed_anywhere_are_refused():
         changed[position] ^= 0xFF
         for bad in (columns[:position], bytes(changed)):
             with pytest.raises(codec.CodecError):
-                codec.unpack_planes(bad, 5)
+                unpack(bad, 5)
 
 
 @seeded

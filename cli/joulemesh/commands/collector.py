@@ -7,6 +7,7 @@ from pathlib import Path
 
 import click
 import msgspec
+import uvloop
 
 from joulemesh.options import common
 from joulemesh.options.declaring import Command, flag, option
@@ -53,7 +54,7 @@ def command(
     store = None if common.outranked("store", variables.COLLECTOR) else store
     location = common.location(data_dir, store, settings.data_dir, settings.store)
     process.prepare()
-    asyncio.run(_serve(settings, location, systemd))
+    uvloop.run(_serve(settings, location, systemd))
 
 
 async def _serve(settings: CollectorConfig, location: Location, systemd: Notifier) -> None:

@@ -33,7 +33,7 @@ class CollectorConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_
     system: str | None = None
     """The file of the system description that each new run gets."""
     upkeep_s: Annotated[float, msgspec.Meta(ge=0.05, le=3600)] = 5.0
-    chunk_ticks: Annotated[int, msgspec.Meta(ge=2, le=100_000)] = 720
+    chunk_ticks: Annotated[int, msgspec.Meta(ge=2, le=100_000)] = 750
     retain_days: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
     retain_gb: Annotated[float, msgspec.Meta(gt=0, le=1e6)] | None = None
     retain_open_days: Annotated[float, msgspec.Meta(gt=0, le=1e4)] = RETAIN_OPEN_DAYS

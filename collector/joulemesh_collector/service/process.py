@@ -1,6 +1,7 @@
 """Prepares the collector's own process for thousands of streams."""
 
 import gc
+import os
 import resource
 from contextlib import suppress
 
@@ -14,6 +15,10 @@ def prepare() -> None:
     with suppress(ValueError, OSError):
         most = _MOST_FILES if hard == resource.RLIM_INFINITY else hard
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, most), hard))
+    # uvloop aborts at its end if it was given the number of a standard stream that was closed.
+    while (spare := os.open(os.devnull, os.O_RDWR)) <= 2:
+        pass
+    os.close(spare)
     # A waiting stream's objects outlive the default young generation, and so would bring on one
     # full collection after another, each of which holds up every ping.
     gc.freeze()

@@ -9,7 +9,7 @@ def body_of(batch: ingest_pb2.Batch) -> bytes:
         sequence=batch.sequence,
         first_ns=batch.first_ns,
         last_ns=batch.last_ns,
-        blocks=batch.blocks,
+        blocks=batch.blocks[:],
         columns=batch.columns,
     )
     return readings.SerializeToString()
@@ -23,4 +23,4 @@ def without_rollup(chunk: ingest_pb2.Batch) -> bytes:
 
 
 def ticks_of(batch: ingest_pb2.Batch) -> int:
-    return max([1, *(block.ticks for block in batch.blocks)])
+    return max([1, *[block.ticks for block in batch.blocks[:]]])

@@ -115,6 +115,17 @@ print(resource.getrlimit(resource.RLIMIT_NOFILE)[0])
     assert int(subprocess.check_output([sys.executable, "-c", script])) == hard
 
 
+def test_the_collectors_loop_ends_in_good_order_without_standard_input():
+    script = """
+import asyncio, os, uvloop
+from joulemesh_collector.service import process
+os.close(0)
+process.prepare()
+uvloop.run(asyncio.sleep(0))
+"""
+    assert subprocess.call([sys.executable, "-c", script]) == 0
+
+
 def test_a_crowd_that_comes_one_by_one_is_opened_in_few_writes(tmp_path, monkeypatch):
     for name in "_CROWD_S", "_QUIET_S":
         monkeypatch.setattr(admission, name, 1e4)

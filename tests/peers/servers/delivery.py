@@ -6,6 +6,8 @@ import time
 from concurrent.futures import Future
 from contextlib import closing, contextmanager
 
+import uvloop
+
 from joulemesh_agent.sources.base import Source, SourceConfig
 from joulemesh_collector.service.config import CollectorConfig
 from joulemesh_collector.service.server import running_collector
@@ -58,7 +60,7 @@ def collector(data_dir, listen="127.0.0.1:0", **settings):
         except Exception as error:
             started.set_exception(error)
 
-    thread = threading.Thread(target=asyncio.run, args=[serve()], daemon=True)
+    thread = threading.Thread(target=uvloop.run, args=[serve()], daemon=True)
     thread.start()
     try:
         yield started.result(20)

@@ -4,14 +4,28 @@ from array import array
 from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
+from zlib_ng import zlib_ng
 
 from joulemesh_collector.model.trace import Floats, Stamps, Trace
 from joulemesh_collector.pipeline.storage import chunk_codec
 from joulemesh_proto import codec, layouts, limits
 from joulemesh_proto.channels import Channel
+from joulemesh_proto.codec import CodecError
 from joulemesh_proto.v1 import ingest_pb2, readings_pb2
 
 Table = chunk_codec.Table
+
+
+def unpack(packed: bytes, count: int) -> Table:
+    """The `count` integers of a batch's columns. Never inflates to more than that."""
+    inflater = zlib_ng.decompressobj()
+    try:
+        planes = inflater.decompress(packed, 8 * count + 1)
+    except zlib_ng.error as error:  # type: ignore[misc]  # Its stub calls the class a value.
+        raise CodecError(f"its columns do not inflate: {error}") from None
+    if len(planes) != 8 * count or not inflater.eof:
+        raise CodecError(f"its columns do not hold the {count} values that its blocks announce")
+    return chunk_codec.joined(np.frombuffer(planes, np.uint8)).view("<i8")
 
 
 def tables(
@@ -22,17 +36,16 @@ def tables(
         ticks = batch.blocks[0].ticks
         integers = chunk_codec.decode(batch.chunk, count // ticks, ticks).ravel()
     else:
-        planes = codec.unpack_planes(batch.columns, count) if count else b""
-        integers = chunk_codec.joined(np.frombuffer(planes, np.uint8)).view("<i8")
+        integers = unpack(batch.columns, count) if count else np.empty(0, np.int64)
     position, first_ns, last_ns = 0, batch.first_ns, batch.last_ns
-    for block in batch.blocks:
+    for block in batch.blocks[:]:
         rows, ticks = 1 + widths[block.layout_id], block.ticks
         size = rows * ticks
         table = integers[position : position + size].reshape(rows, ticks)
         stamps = table[0]
         # On short rows these take a fifth of the time of `min` and `max`.
         if ticks and not first_ns <= stamps[stamps.argmin()] <= stamps[stamps.argmax()] <= last_ns:
-            raise codec.CodecError("its stamps lie outside the span that it announces")
+            raise CodecError("its stamps lie outside the span that it announces")
         yield block, table
         position += size
 

@@ -13,55 +13,47 @@ from joulemesh_proto import limits
 from joulemesh_proto.codec import CodecError
 from joulemesh_proto.v1 import ingest_pb2, readings_pb2
 
-CHUNK_TICKS = 720
+CHUNK_TICKS = 750
 _STREAMS_PER_COMMIT = 32
-_VALUES_AT_ONCE = 250_000
+_VALUES_AT_ONCE = 125_000
 
 _Piece = tuple[ingest_pb2.Batch, readings_pb2.Block, columns.Table]
+_Unrolled = tuple[ingest_pb2.Batch, readings_pb2.Layout, columns.Table]
+"""A chunk that waits for its rollup, since those are made several at a time."""
 
 
 def compact(store: Store, ticks: int) -> int:
     """A chunk's worth of each stream that has as much, or has ended. Returns the batches repacked."""
-    due, repacked = store.compactable(ticks), 0
-    for first in range(0, len(due), _STREAMS_PER_COMMIT):
-        unrolled = _Unrolled()
-        done = [_repacked(store, key, ticks, unrolled) for key in due[first:][:_STREAMS_PER_COMMIT]]
-        unrolled.roll_up()
-        repacked += store.replace_batches(done)
-    return repacked
+    due = store.compactable(ticks)
+    groups = (due[at : at + _STREAMS_PER_COMMIT] for at in range(0, len(due), _STREAMS_PER_COMMIT))
+    return sum(store.replace_batches(_repacked(store, streams, ticks)) for streams in groups)
 
 
-class _Unrolled:
-    """Chunks that wait for their rollups, which are made several at a time."""
-
-    def __init__(self) -> None:
-        self._chunks: list[ingest_pb2.Batch] = []
-        self._tables: list[tuple[readings_pb2.Layout, columns.Table]] = []
-
-    def add(
-        self, chunk: ingest_pb2.Batch, layout: readings_pb2.Layout, table: columns.Table
-    ) -> None:
-        # A source's trouble is told only by its chunk.
-        if rollups.applies(layout) and not chunk.blocks[0].problem:
-            self._chunks.append(chunk)
-            self._tables.append((layout, table))
-            if sum(table.size for _, table in self._tables) > _VALUES_AT_ONCE:
-                self.roll_up()
-
-    def roll_up(self) -> None:
-        for chunk, rollup in zip(self._chunks, rollups.of_tables(self._tables), strict=True):
-            chunk.rollup = rollup
-        self._chunks, self._tables = [], []
+def _repacked(store: Store, streams: Sequence[int], ticks: int) -> list[Compaction]:
+    done: list[Compaction] = []
+    unrolled: list[_Unrolled] = []
+    for stream in streams:
+        batches, chunks = store.loose_batches(stream, ticks), []
+        layouts = {layout.id: layout for layout in store.layouts(stream)}
+        for chunk, table in _chunks(batches, layouts):
+            chunks.append(chunk)
+            # A source's trouble is told only by its chunk.
+            if table is None or chunk.blocks[0].problem:
+                continue
+            if rollups.applies(layout := layouts[chunk.blocks[0].layout_id]):
+                unrolled.append((chunk, layout, table))
+                if sum(each.size for _, _, each in unrolled) > _VALUES_AT_ONCE:
+                    _roll_up(unrolled)
+                    unrolled = []
+        done.append(Compaction(stream, [batch.sequence for batch in batches], chunks))
+    _roll_up(unrolled)
+    return done
 
 
-def _repacked(store: Store, stream: int, ticks: int, unrolled: _Unrolled) -> Compaction:
-    batches, chunks = store.loose_batches(stream, ticks), []
-    layouts = {layout.id: layout for layout in store.layouts(stream)}
-    for chunk, table in _chunks(batches, layouts):
-        chunks.append(chunk)
-        if table is not None:
-            unrolled.add(chunk, layouts[chunk.blocks[0].layout_id], table)
-    return Compaction(stream, [batch.sequence for batch in batches], chunks)
+def _roll_up(unrolled: Sequence[_Unrolled]) -> None:
+    made = rollups.of_tables([(layout, table) for _, layout, table in unrolled])
+    for (chunk, _, _), rollup in zip(unrolled, made, strict=True):
+        chunk.rollup = rollup
 
 
 def _chunks(

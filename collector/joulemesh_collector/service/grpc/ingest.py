@@ -138,7 +138,7 @@ class Session:
 
     async def _check(self, batch: ingest_pb2.Batch) -> None:
         self._catalog.check(batch)
-        for block in batch.blocks:
+        for block in batch.blocks[:]:
             if block.problem and block.layout_id not in self._catalog.in_own_words:
                 block.problem = source_problems.WITHHELD
         if batch.marks:

@@ -40,7 +40,7 @@ class StreamRights:
                 named = {(device.name, device.role) for device in layout.devices}
                 self._check_devices(name for name, _ in named - {(self._node, "node")})
                 self._check_devices(channel.device for channel in layout.channels)
-            case "batch" if self._identity.devices is not None:
+            case "batch" if request.batch.marks and self._identity.devices is not None:
                 await self._sift(request.batch)
 
     async def _sift(self, batch: ingest_pb2.Batch) -> None:

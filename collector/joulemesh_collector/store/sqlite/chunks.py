@@ -4,7 +4,9 @@ A chunk is in `rolled_chunks` if it has a rollup, and else in `chunks`.
 """
 
 import json
+from bisect import bisect_left
 from collections.abc import Sequence
+from itertools import accumulate
 
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.store.batches import without_rollup
@@ -36,18 +38,11 @@ class SqliteChunks(SqliteBase):
         return [row[0] for row in rows]
 
     def loose_batches(self, stream: int, ticks: int) -> list[ingest_pb2.Batch]:
-        rows = self._rows(
-            """SELECT batch FROM batches WHERE rowid IN (
-                   SELECT id FROM (
-                       SELECT rowid AS id, sum(ticks) OVER (ORDER BY sequence) - ticks AS before,
-                           sequence < max(sequence) OVER () AS followed
-                       FROM batches WHERE stream = ?
-                   ) WHERE before < ? AND followed
-               ) ORDER BY sequence""",
-            stream,
-            ticks,
-        )
-        return [ingest_pb2.Batch.FromString(row[0]) for row in rows]
+        oldest = "FROM batches WHERE stream = ? ORDER BY sequence LIMIT ?"
+        sizes = [size for (size,) in self._rows(f"SELECT ticks {oldest}", stream, ticks + 1)]
+        count = bisect_left([0, *accumulate(sizes)], ticks) + 1
+        rows = self._rows(f"SELECT batch {oldest}", stream, count)
+        return [ingest_pb2.Batch.FromString(row[0]) for row in rows[:-1]]
 
     def replace_batches(self, compactions: Sequence[Compaction]) -> int:
         replaced = 0

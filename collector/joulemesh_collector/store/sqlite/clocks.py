@@ -67,8 +67,8 @@ class SqliteClocks(SqliteBase):
 
     def _add_clock_data(self, stream: int, batch: ingest_pb2.Batch) -> None:
         db = self._db
-        self._add_wall_pairs(stream, [(p.clock_ns, p.wall_ns) for p in batch.wall_pairs])
-        for exchange in batch.exchanges:
+        self._add_wall_pairs(stream, [(p.clock_ns, p.wall_ns) for p in batch.wall_pairs[:]])
+        for exchange in batch.exchanges[:]:
             fields = ClockExchange.of(exchange)
             db.execute("INSERT OR IGNORE INTO exchanges VALUES (?,?,?,?,?,?)", (stream, *fields))
             db.execute(

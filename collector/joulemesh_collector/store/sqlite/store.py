@@ -23,6 +23,10 @@ from joulemesh_collector.store.sqlite.runs import SqliteRuns
 from joulemesh_proto.v1 import ingest_pb2, readings_pb2
 
 _STREAMS = "SELECT key, origin, cursor, first_ns, last_ns, final FROM streams"
+_ADVANCE = """UPDATE streams SET cursor = ?2, first_ns = min(coalesce(first_ns, ?3), ?3),
+    last_ns = max(coalesce(last_ns, ?4), ?4), final = ?5 WHERE key = ?1"""
+_OPEN_LOSS = "WHERE stream = ?1 AND before_ns IS NULL"
+_IN_STEP = f" AND cursor = ?2 - 1 AND NOT EXISTS (SELECT 1 FROM losses {_OPEN_LOSS})"
 
 
 class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteLedger):
@@ -148,20 +152,32 @@ class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteL
             )
 
     def _add_batch(self, stream: int, batch: ingest_pb2.Batch) -> None:
+        db, place = self._db, (stream, batch.sequence, batch.first_ns, batch.last_ns)
+        head = *place, batch.final
+        if batch.HasField("tombstone") or not db.execute(_ADVANCE + _IN_STEP, head).rowcount:
+            if not self._note_losses(stream, batch):
+                return
+            db.execute(_ADVANCE, head)
+        row = *place, ticks_of(batch), body_of(batch)
+        db.execute("INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)", row)
+        self._add_clock_data(stream, batch)
+        self._add_marks(stream, batch.marks[:])
+
+    def _note_losses(self, stream: int, batch: ingest_pb2.Batch) -> bool:
+        """For a batch that is out of step. Returns whether it has new readings."""
         db = self._db
         query = "SELECT cursor, last_ns FROM streams WHERE key = ?"
         if (row := db.execute(query, (stream,)).fetchone()) is None:
             if self._rows(
                 "SELECT 1 FROM sqlite_sequence WHERE name = 'streams' AND seq >= ?", stream
             ):
-                return  # Its run was deleted.
+                return False  # Its run was deleted.
             raise StoreError(f"the store {self._path} has no stream {stream}")
         cursor, last_ns = row
         if batch.sequence <= cursor:
-            return
+            return False
         dead = batch.HasField("tombstone")
-        if dead or batch.sequence > cursor + 1:
-            lost = batch.sequence - cursor - (not dead)
+        if lost := batch.sequence - cursor - (not dead):
             reason = batch.tombstone.reason or "they never arrived"
             db.execute(
                 "INSERT INTO losses VALUES (?, ?, ?, ?, NULL, ?)",
@@ -169,26 +185,6 @@ class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteL
             )
         if dead:
             db.execute("UPDATE streams SET cursor = ? WHERE key = ?", (batch.sequence, stream))
-            return
-        db.execute(
-            "UPDATE losses SET before_ns = ? WHERE stream = ? AND before_ns IS NULL",
-            (batch.first_ns, stream),
-        )
-        db.execute(
-            "UPDATE streams SET cursor = ?1, first_ns = min(coalesce(first_ns, ?2), ?2),"
-            " last_ns = max(coalesce(last_ns, ?3), ?3), final = ?4 WHERE key = ?5",
-            (batch.sequence, batch.first_ns, batch.last_ns, batch.final, stream),
-        )
-        db.execute(
-            "INSERT INTO batches VALUES (?, ?, ?, ?, ?, ?)",
-            (
-                stream,
-                batch.sequence,
-                batch.first_ns,
-                batch.last_ns,
-                ticks_of(batch),
-                body_of(batch),
-            ),
-        )
-        self._add_clock_data(stream, batch)
-        self._add_marks(stream, batch.marks)
+        else:
+            db.execute(f"UPDATE losses SET before_ns = ?2 {_OPEN_LOSS}", (stream, batch.first_ns))
+        return not dead
