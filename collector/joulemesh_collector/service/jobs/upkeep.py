@@ -8,9 +8,9 @@ from contextlib import closing
 
 from joulemesh_collector.service.config import CollectorConfig
 from joulemesh_collector.service.grpc.writer import StoreThread
-from joulemesh_collector.service.jobs.workers import Workers
-from joulemesh_collector.store import Location, open_store
-from joulemesh_collector.store.interface import Stretch
+from joulemesh_collector.service.jobs.store_workers import StoreWorkers
+from joulemesh_collector.store import Location
+from joulemesh_collector.store.interface import Store, Stretch
 from joulemesh_proto.errors import JoulemeshError
 
 log = logging.getLogger(__name__)
@@ -23,13 +23,13 @@ _CHECK_AGAIN_S = 86400.0
 
 async def keep_up(config: CollectorConfig, location: Location, thread: StoreThread) -> None:
     """Runs until it is cancelled. The process is started only when there is work for it."""
-    with closing(Workers(1)) as workers:
-        rebuilding = _Rebuilding(config, location, workers)
+    with closing(StoreWorkers(location)) as workers:
+        rebuilding = _Rebuilding(config, workers)
         while True:
             await asyncio.sleep(config.upkeep_s)
             try:
                 while await thread.call(thread.store.compactable, config.chunk_ticks):
-                    if not await workers.call(_compact, location, config.chunk_ticks):
+                    if not await workers.ask(_compact, config.chunk_ticks):
                         break
             except JoulemeshError as error:
                 log.error("compaction: %s", error)
@@ -39,9 +39,8 @@ async def keep_up(config: CollectorConfig, location: Location, thread: StoreThre
 class _Rebuilding:
     """Checks every rollup after the start and then daily, a little between two compactions."""
 
-    def __init__(self, config: CollectorConfig, location: Location, workers: Workers) -> None:
+    def __init__(self, config: CollectorConfig, workers: StoreWorkers) -> None:
         self._round_s = config.upkeep_s
-        self._location = location
         self._workers = workers
         self._left: list[Stretch] = []
         self._made = 0
@@ -55,8 +54,8 @@ class _Rebuilding:
                 streams = await thread.call(thread.store.all_streams)
                 self._left, self._made = Stretch.of_each(streams), 0
             if self._left:
-                work = self._location, self._left, _REBUILDING_SHARE * self._round_s
-                made, self._left = await self._workers.call(_rebuild, *work)
+                work = self._left, _REBUILDING_SHARE * self._round_s
+                made, self._left = await self._workers.ask(_rebuild, *work)
                 self._made += made
         except JoulemeshError as error:
             log.error("rebuilding rollups: %s", error)
@@ -70,17 +69,13 @@ class _Rebuilding:
             self._due_s = time.monotonic() + _CHECK_AGAIN_S
 
 
-def _rebuild(
-    location: Location, stretches: list[Stretch], seconds: float
-) -> tuple[int, list[Stretch]]:
+def _rebuild(store: Store, stretches: list[Stretch], seconds: float) -> tuple[int, list[Stretch]]:
     from joulemesh_collector.pipeline.storage.rebuilding import rebuild
 
-    with closing(open_store(location)) as store:
-        return rebuild(store, stretches, seconds)
+    return rebuild(store, stretches, seconds)
 
 
-def _compact(location: Location, ticks: int) -> int:
+def _compact(store: Store, ticks: int) -> int:
     from joulemesh_collector.pipeline.storage.compaction import compact
 
-    with closing(open_store(location)) as store:
-        return compact(store, ticks)
+    return compact(store, ticks)

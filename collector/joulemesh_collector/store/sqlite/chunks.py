@@ -26,13 +26,16 @@ def parsed(body: bytes, rollup: bytes | None = None) -> ingest_pb2.Batch:
 
 class SqliteChunks(SqliteBase):
     def compactable(self, ticks: int) -> list[int]:
+        # Batches that arrived together share pages, which are then rewritten once for all of them.
         rows = self._rows(
             """SELECT stream FROM (
-                   SELECT stream, count(*) AS loose, sum(ticks) AS ticks FROM batches GROUP BY stream
+                   SELECT stream, count(*) AS loose, sum(ticks) AS ticks, max(rowid) AS arrival
+                   FROM batches GROUP BY stream
                ) JOIN streams AS s ON key = stream
                WHERE loose > 1 AND (ticks > ? OR final OR run_id = '' AND EXISTS (
                    SELECT 1 FROM streams
-                   WHERE run_id = '' AND agent = s.agent AND key > s.key AND cursor > 0))""",
+                   WHERE run_id = '' AND agent = s.agent AND key > s.key AND cursor > 0))
+               ORDER BY arrival""",
             ticks,
         )
         return [row[0] for row in rows]
