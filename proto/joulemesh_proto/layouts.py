@@ -64,13 +64,13 @@ def channels_of(layout: readings_pb2.Layout) -> list[Channel]:
             accuracy=each.accuracy,
             labels=tuple(sorted([(key, labels[key]) for key in labels])) if labels else (),
         )
-        for each in layout.channels
+        for each in layout.channels[:]
         for labels in [each.labels]
     ]
 
 
 def roles_of(layout: readings_pb2.Layout) -> dict[str, Role]:
-    return {d.name: role for d in layout.devices for role in ROLES if role == d.role}
+    return {d.name: role for d in layout.devices[:] if (role := d.role) in ROLES}
 
 
 def check_layout(layout: readings_pb2.Layout) -> None:

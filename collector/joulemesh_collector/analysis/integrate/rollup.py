@@ -5,12 +5,12 @@ and channel, and the CRC-32 of all that. A byte is the mean rate up to the next 
 above `low`. They are rounded as a running sum, so that their errors never add up.
 """
 
-import zlib
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
+from zlib_ng.zlib_ng import crc32
 
 from joulemesh_collector.analysis.integrate import counters, curve, sampling_error, series
 from joulemesh_collector.analysis.integrate.curve import Indices
@@ -93,7 +93,7 @@ def pack(stretches: Sequence[Stretch], traces: Sequence[Trace]) -> list[bytes]:
     for stretch, own, first in zip(stretches, table, firsts.tolist(), strict=True):
         head = np.array((VERSION, len(traces), stretch.knots, stretch.first_s), HEAD)
         body = head.tobytes() + own.tobytes() + levels[first : first + stretch.knots].tobytes()
-        packed.append(body + zlib.crc32(body).to_bytes(4, "little"))
+        packed.append(body + crc32(body).to_bytes(4, "little"))
     return packed
 
 
@@ -168,7 +168,7 @@ def _stored(numbers: Floats) -> Floats:
 
 def is_current(packed: bytes) -> bool:
     """Whether it is undamaged, and of this method."""
-    sound = packed[-4:] == zlib.crc32(memoryview(packed)[:-4]).to_bytes(4, "little")
+    sound = packed[-4:] == crc32(memoryview(packed)[:-4]).to_bytes(4, "little")
     return sound and len(packed) > HEAD.itemsize and packed[0] == VERSION
 
 

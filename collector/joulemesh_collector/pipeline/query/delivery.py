@@ -65,7 +65,7 @@ def suppliers(
 
 
 def _devices(layouts: Collection[readings_pb2.Layout], wanted: set[str] | None) -> list[str]:
-    names = dict.fromkeys(device.name for layout in layouts for device in layout.devices)
+    names = dict.fromkeys(device.name for layout in layouts for device in layout.devices[:])
     return [name for name in names if wanted is None or name in wanted]
 
 
@@ -135,7 +135,7 @@ def behind(store: Store, found: list[Supplier], until_ns: Callable[[list[str]], 
             continue
         batch = store.last_batch(supplier.stream.key)
         end_ns, layouts = until_ns(supplier.devices), supplier.layouts
-        for block in batch.blocks if batch else ():
+        for block in batch.blocks[:] if batch else ():
             if supplier.clock.to_line(block.watermark_ns) < end_ns:
                 if block.layout_id not in layouts:  # It came just now.
                     layouts = {each.id: each for each in store.layouts(supplier.stream.key)}

@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 
 import msgspec
+from zlib_ng import zlib_ng
 
 from joulemesh_collector.analysis.report.build import report_of
 from joulemesh_collector.analysis.report.facility import apply_factors
@@ -103,7 +104,7 @@ def _of_run(
         with suppress(StoreError):
             document = msgspec.json.encode(msgspec.structs.replace(made, timeline=None))
             result = Result(_totals(made), msgspec.msgpack.encode(basis))
-            store.put_result(run.id, result, zlib.compress(document, 1))
+            store.put_result(run.id, result, zlib_ng.compress(document, 2))
     return run, made
 
 
