@@ -112,6 +112,19 @@ def test_a_server_that_only_prefills_has_no_tokens_of_its_own(prefix, labels, mo
     assert scraped(*pages, **keys)[1] == expected
 
 
+def test_tensorrt_llm_is_judged_by_its_latest_requests_and_not_by_its_past():
+    def page(direct, handed_over):
+        prompt, output = 100 * (direct + handed_over), 20 * direct + handed_over
+        tokens = totals("trtllm_", prompt, output, model_name="m")
+        return tokens + ended(stop=direct, not_finished=handed_over)
+
+    pages = page(500, 0), page(500, 30), page(500, 9000), page(510, 9000), page(0, 2)
+    *_, handed_over, direct, restarted = scraped(*pages)
+    assert handed_over == {("m", "prefill_tokens"): 900_000}
+    assert direct == handed_over | served("m", 1000, 200)
+    assert restarted == direct | {("m", "prefill_tokens"): 900_200}
+
+
 def test_tensorrt_llm_has_its_metrics_under_another_path():
     with PageServer("trtllm_prompt_tokens_total 1\n") as server:
         sources.build(server.source_table(preset="TensorRT-LLM"), "n1").read(edge=False)

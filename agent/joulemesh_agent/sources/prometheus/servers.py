@@ -1,5 +1,6 @@
 """The names under which inference servers count tokens, and how each tells its stage."""
 
+from collections import Counter
 from collections.abc import Iterator
 
 from joulemesh_agent.sources.prometheus.page import Page, Row
@@ -64,20 +65,26 @@ class TensorRtLlm(Tokens):
     path = "/prometheus/metrics"
     advice = "set return_perf_metrics: true in the options of trtllm-serve"
     more = ("request_success_total",)
+    _before = _latest = Counter[str]()  # noqa: RUF012
+    """Requests by their end: all so far, and the newest, since a server's use can change."""
+
+    def _ended(self, page: Page) -> Counter[str]:
+        ended: Counter[str] = Counter()
+        for row in self.rows(page, "request_success_total"):
+            ended[row.labels.get("finished_reason", "")] += round(row.value or 0)
+        return +ended
 
     def stage_of(self, page: Page) -> Stage | None:
         """Only a request that another server goes on with ends as `not_finished`."""
-        handed_over = others = 0.0
-        for row in self.rows(page, "request_success_total"):
-            if row.labels.get("finished_reason") == "not_finished":
-                handed_over += row.value or 0
-            else:
-                others += row.value or 0
-        return super().stage_of(page) or ("prefill" if handed_over > others else None)
+        ended = self._latest or self._ended(page)
+        prefills = 2 * ended["not_finished"] > ended.total()
+        return super().stage_of(page) or ("prefill" if prefills else None)
 
     def read(self, page: Page) -> Readings:
-        served = any(row.value for row in self.rows(page, "request_success_total"))
-        if served and not any(self.rows(page, name) for name in self.finished.values()):
+        ended = self._ended(page)
+        new = ended - self._before if ended >= self._before else ended
+        self._before, self._latest = ended, new or self._latest
+        if ended and not any(self.rows(page, name) for name in self.finished.values()):
             self.problems.append("this TensorRT-LLM counts requests but no tokens; upgrade it")
         else:
             yield from super().read(page)
