@@ -65,16 +65,16 @@ def date_order(cells: Iterable[str], told: Order, path: Path, *, by_locale: bool
     A program that prints dates `by_locale` puts no year of two digits first.
     """
     written = sorted(filter(dates.is_date, {dates.split(cell)[0] for cell in cells}))
-    ways = {order: [dates.day_ns(date, order) or 0 for date in written] for order in dates.ORDERS}
-    ways = {order: days for order, days in ways.items() if all(days) and told in (None, order)}
+    orders = (told,) if told else ("dmy", "mdy") if by_locale else dates.ORDERS
+    ways = {order: [dates.day_ns(date, order) or 0 for date in written] for order in orders}
+    ways = {order: days for order, days in ways.items() if all(days)}
     if not ways:
         why = "; write them one way" if told is None else ", which does not fit --date-order"
         raise InputError(f"{path} has dates from {written[0]} to {written[-1]}{why}")
     if written and "ymd" in ways:
         ways = {order: days for order, days in ways.items() if _may_be_logged(days)} or ways
         # Only between hyphens, or as the more recent time, is the year likely to come first.
-        likely = "-" in written[0] or ways.get("ymd") == max(ways.values())
-        if len(ways) > 1 and (by_locale or not likely):
+        if "-" not in written[0] and ways.get("ymd") != max(ways.values()):
             ways.pop("ymd", None)
     # No country puts the month first between dots.
     if "dmy" in ways and all("." in date for date in written):

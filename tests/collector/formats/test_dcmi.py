@@ -228,6 +228,14 @@ def test_a_clock_at_1970_is_usable_whole_or_with_an_offset(tmp_path, clock):
     assert moved.traces[0].stamps_ns / 1e9 - START_S == pytest.approx([0, 10, 20, 30], abs=1e-5)
 
 
+def test_a_bmcs_clock_that_is_ahead_is_not_read_year_first(tmp_path):
+    year = datetime.now(UTC).year + 1
+    day = f"15/01/{year % 100}"
+    path = logged(tmp_path, lambda at, watts: block(watts, f"{day} 10:00:{at:02} UTC"))
+    first_ns = recorded(path, window_s=None).traces[0].stamps_ns[0]
+    assert first_ns == datetime(year, 1, 15, 10, tzinfo=UTC).timestamp() * 10**9
+
+
 def test_a_bmcs_date_that_reads_both_ways_needs_the_order(tmp_path):
     path = logged(tmp_path, lambda at, watts: block(watts, f"{moment(at):%m/%d/%y %T} UTC"))
     with pytest.raises(InputError, match="--date-order"):
