@@ -51,7 +51,7 @@ def test_both_end_cleanly_with_plain_logs_and_the_agent_stays_light(tmp_path):
         _, collector_log = stop(collector, signal.SIGINT)
         modules, agent_log = stop(agent, signal.SIGTERM)
     assert "grpc" in modules
-    assert not modules & {"numpy", "rich", "pydantic"}
+    assert not modules & {"numpy", "rich", "pydantic", "uvloop", "zlib_ng"}
     for log in collector_log, agent_log:
         assert log[-1].endswith("stopped")
         assert not [line for line in log if re.search(r"Traceback|\.cc:\d+|absl", line)]

@@ -6,11 +6,7 @@ import msgspec
 
 from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.report import DeviceReport, PhaseReport, Report, RunReport, Summary
-from joulemesh_collector.render.markup import (
-    Record,
-    codes,
-    csv_table,
-)
+from joulemesh_collector.render.markup import Record, codes, csv_table
 
 _JOULES = ("low_j", "high_j", "measured_j", "estimated_j", "declared_j", "dc_j")
 _COLUMNS = (

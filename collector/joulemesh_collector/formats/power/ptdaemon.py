@@ -38,10 +38,8 @@ class Readings:
     cut: bool
 
     def placed_at(self, stamps_ns: Stamps, device: str, source: Path | str) -> PowerFile:
-        log, wall = (
-            Contents(source, device),
-            channel(device, "power", boundary="wall", meter="ptdaemon"),
-        )
+        log = Contents(source, device)
+        wall = channel(device, "power", boundary="wall", meter="ptdaemon")
         advice = "They are left out; check the analyzer's range and wiring."
         log.add_positive(wall, stamps_ns, self.watts, advice)
         if self.cut:

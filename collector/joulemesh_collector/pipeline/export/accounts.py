@@ -13,10 +13,8 @@ from joulemesh_collector.model.trace import Recording
 
 def by_family(about: Recording, traces_of: TracesOf) -> Iterator[list[Account]]:
     """Of the performance phase: each outermost device with those that lie in it."""
-    run = about.run
+    run, members = about.run, about.run.members()
     spans, span = counted_power.spans_of(run.performance, run), counted_power.whole_span(run)
-    for family in families(run.members()):
-        gathered = (
-            devices.of_run(about, about.run.members()[name], traces_of(name)) for name in family
-        )
+    for family in families(members):
+        gathered = (devices.of_run(about, members[name], traces_of(name)) for name in family)
         yield counted_power.settled([checked(each, span)[0] for each in gathered], spans)
