@@ -5,7 +5,18 @@ import pytest
 
 from joulemesh_collector.analysis.accounting.snapshot import whole_power_w
 from joulemesh_collector.analysis.report.build import report_run
-from peers.builders.recordings import counter, every, findings, gpu, power, recording, system, trace
+from joulemesh_collector.model.stay import of_job
+from peers.builders.recordings import (
+    counter,
+    every,
+    findings,
+    gpu,
+    ns,
+    power,
+    recording,
+    system,
+    trace,
+)
 
 SPINE = {"name": "spine[1-2]", "role": "switch", "declared_w": 1720, "share": 0.5}
 
@@ -188,6 +199,30 @@ def test_the_peak_is_of_the_sum():
     early = trace(power(), lambda t: np.where(t == 20, 900, 100))
     late = trace(power(device="n2"), lambda t: np.where(t == 70, 700, 200))
     assert report(early, late).peak_power_w == pytest.approx(900 + 200)
+
+
+def test_the_peak_of_many_counters_is_that_of_their_shares_while_the_run_has_them():
+    random, traces, specs, stays = np.random.default_rng(3), [], [], []
+    edges, middles, total_w = every(10, -10, 110), every(5, -7.5, 107.5), np.zeros(24)
+    for number in range(70):
+        name, watts, share = f"n{number}", random.uniform(200, 900, 12), (1, 0.5, 0.25)[number % 3]
+        since, until = ((0, 100), (0, 100), (0, 45), (25, 100))[number % 4]
+        at = np.union1d(edges, every(1, -10, 109) + random.uniform(0.3, 0.7))
+        totals = np.interp(at, edges, np.r_[0, 10 * watts.cumsum()])
+        traces.append(trace(counter(device=name), totals, at))
+        specs.append({"name": name, "share": share})
+        stays.append(of_job(name, (ns(since), ns(until))))
+        total_w += share * watts.repeat(2) * ((since < middles) & (middles < until))
+    run = report(*traces, system=system(*specs), stays=tuple(stays))
+    assert run.energy.total_j == pytest.approx(5 * total_w.sum())
+    assert run.peak_power_w == pytest.approx(total_w.max())
+
+
+def test_a_counters_peak_has_nothing_of_the_job_before_on_that_node():
+    early = trace(power(), 100)
+    late = trace(counter(device="n2"), lambda t: 1e6 + 200 * t + 700 * np.minimum(t, 30))
+    stays = of_job("n1", (ns(0), ns(100))), of_job("n2", (ns(30), ns(100)))
+    assert report(early, late, stays=stays).peak_power_w == pytest.approx(100 + 200)
 
 
 @pytest.mark.parametrize("own", [("2", "3"), ("GPU-2abc", "gpu-3"), ("2", "3", "GPU-3abc")])

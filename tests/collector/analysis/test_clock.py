@@ -61,6 +61,22 @@ def test_single_stamps_are_placed_as_arrays_are(paused_ns):
     assert [fit.bound_s(each) for each in stamps] == pytest.approx(fit.bounds_s(np.array(stamps)))
 
 
+def test_clocks_fitted_together_come_out_as_each_does_alone():
+    random, given = np.random.default_rng(1), []
+    for seed in range(24):
+        drift, delays_s = random.uniform(-4e-4, 4e-4), 10 ** random.uniform(-5, -1, 2)
+        made = exchanges(random.uniform(0, 600, 1 + seed % 3), drift, *delays_s, seed)
+        given.append((made, random.uniform(0, 0.01, len(made) * (seed % 2)).tolist(), drift))
+    fits = [ClockFit(made, doubts_s) for made, doubts_s, _ in given]
+    ClockFit.together(fits)
+    for fit, (made, doubts_s, drift) in zip(fits, given, strict=True):
+        alone, moments = ClockFit(made, doubts_s), range(-100, 800, 90)
+        stamps = np.array([stamp(seconds, drift) for seconds in moments])
+        assert np.abs(fit.place(stamps) - alone.place(stamps)).max() <= 1
+        assert fit.bounds_s(stamps) == pytest.approx(alone.bounds_s(stamps))
+        assert ([error_s(fit, s, drift) for s in moments] <= fit.bounds_s(stamps) + 1e-8).all()
+
+
 def test_one_exchange_is_enough():
     fit = ClockFit(exchanges([0], 0, 1e-4, 1e-4)[:1])
     assert error_s(fit, 0, 0) <= fit.bound_s(stamp(0, 0)) < 1e-3

@@ -67,6 +67,7 @@ def test_simulated_readings_pass_nothing():
 def test_a_run_with_no_readings_is_audited_too(rules):
     assert "fail" in verdicts(rules).values()
     assert "fail" in verdicts(rules, node(), window=(5, 5)).values()
+    assert "fail" in verdicts(rules, node(), window=(5, 5), devices=("n1", "unread")).values()
 
 
 def test_no_rules_are_applied_unasked():

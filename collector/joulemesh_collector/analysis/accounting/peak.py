@@ -162,8 +162,8 @@ def _tops(draw: _Draw) -> Floats:
 def _power_at(draw: _Draw, at: Floats, spans: Sequence[Span]) -> Floats:
     if not draw.smooth:
         return draw.shape.rate_at(at)
-    # The mean keeps inside its window, or the load of the next phase would leak in.
-    edges = np.array(spans)
+    # The mean keeps inside its window, or the load of the next phase or job would leak in.
+    edges = np.array([(start, end) for start, end in draw.only if end > start] or spans)
     start, end = edges[np.searchsorted(edges[:, 0], at, "right") - 1].T
     since = np.maximum(start, np.minimum(at - COUNTER_SPAN_S / 2, end - COUNTER_SPAN_S))
     until = np.minimum(end, since + COUNTER_SPAN_S)

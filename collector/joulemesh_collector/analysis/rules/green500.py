@@ -49,7 +49,7 @@ def _share(evidence: Evidence, one_in: int, least_w: float) -> Found:
     if everything[0] != "fail" or not whole:
         return everything
     nodes = max(len(evidence.role("node")), evidence.run.facts.hosts or 0)
-    watts = sum(node.energy_j for node in whole) / evidence.report.duration_s
+    watts = sum(node.energy_j for node in whole) / (evidence.report.duration_s or 1.0)
     enough = len(whole) >= max(_LEAST_NODES, nodes / one_in) and watts >= least_w
     said = f"{len(whole)} of {nodes} nodes, with {watts / 1000:,.1f} kW"
     return verdict(enough or (one_in == 10 and watts >= 40_000)), said

@@ -62,7 +62,7 @@ def _describe(supplier: Supplier, edges: list[int], placer: Placer) -> DeviceClo
     clock = supplier.clock
     if supplier.stream.origin.run_id:
         return DeviceClock(0.0, 0.0)
-    if not clock.exchanged:
+    if not clock.fit:
         return DeviceClock(None, None)
     first_ns, last_ns = supplier.first_ns, supplier.last_ns
     stamps = clock.to_stamps([min(max(edge, first_ns), last_ns) for edge in edges])
@@ -77,7 +77,7 @@ def _describe(supplier: Supplier, edges: list[int], placer: Placer) -> DeviceClo
 
 def _why_unaligned(supplier: Supplier) -> str:
     agent = supplier.stream.origin.agent
-    if not supplier.clock.exchanged:
+    if not supplier.clock.fit:
         return (
             f"The agent {agent} never exchanged clocks with the collector while it took these"
             " readings, so they are placed by its wall clock, unchecked."

@@ -115,10 +115,8 @@ class ClockFit:
 
     def _allowed(self, at: Floats) -> tuple[Floats, Floats]:
         """Above, the least of `high + DRIFT_LIMIT * distance` over all exchanges; below likewise."""
-        cones, slope = (
-            self._fit.cones.take(self._fit.at.searchsorted(at), axis=0).T,
-            DRIFT_LIMIT * at,
-        )
+        fit, slope = self._fit, DRIFT_LIMIT * at
+        cones = fit.cones.take(fit.at.searchsorted(at), axis=0).T
         low, high = np.minimum(cones[:2] + slope, cones[2:] - slope)
         return -low, high
 
@@ -138,9 +136,9 @@ def _fitted(tables: Stamps, doubts_s: Floats) -> Iterator[_Fit]:
     low, high = (answered - returned - offset_0) / 1e9, (received - sent - offset_0) / 1e9
     half, middle = np.maximum(np.abs(high - low) / 2, 1e-6), (low + high) / 2
     good = half <= 3 * _lower_quartile(half)
-    slack = np.abs(returned - sent) * (DRIFT_LIMIT / 2e9) + (
-        doubts_s[order] if doubts_s.size else 0
-    )
+    slack = np.abs(returned - sent) * (DRIFT_LIMIT / 2e9)
+    if doubts_s.size:
+        slack += doubts_s[order]
     limits, slope = np.stack((slack - low, slack + high), axis=2), DRIFT_LIMIT * at[..., None]
     cones = np.full((len(at), at.shape[1] + 1, 4), np.inf)
     np.minimum.accumulate(limits - slope, axis=1, out=cones[:, 1:, :2])
@@ -159,9 +157,8 @@ def _lower_quartile(values: Floats) -> Floats:
 
 def _drifts(at: Floats, offset: Floats, half: Floats, good: NDArray[np.bool_]) -> Floats:
     """0 where the good exchanges lie too close together to show one."""
-    apart_s = at.max(axis=1, where=good, initial=-np.inf) - at.min(
-        axis=1, where=good, initial=np.inf
-    )
+    apart_s = at.max(axis=1, where=good, initial=-np.inf)
+    apart_s -= at.min(axis=1, where=good, initial=np.inf)
     shows, weights = (half * good).max(axis=1) <= _DRIFT_MEASURABLE * apart_s, good / half**2
     at, offset = (
         each - (weights * each).sum(axis=1, keepdims=True) / weights.sum(axis=1, keepdims=True)

@@ -20,7 +20,7 @@ from joulemesh_proto.v1.marks_pb2 import LogRead
 
 _ROUGH_NS = 30 * 10**9
 """Exchanges are fetched with a few on each side, which makes up for a guess that is this far off."""
-_AT_ONCE = 128
+_AT_ONCE, _MOST_FITS = 128, 3
 
 
 class Placed(NamedTuple):
@@ -112,15 +112,12 @@ class Placer:
     def _corrected(self, stream: Stream, window: Window, clock: StreamClock) -> StreamClock:
         """The guess ignores epochs, whose lines may lie hours apart."""
         sources, asked, *_ = clock.basis
-        if (
-            not 0 < len(asked) < 3
-            or abs((since := clock.to_stamp(window[0])) - asked[-1][0]) < _ROUGH_NS
-        ):
-            return clock
-        again = since, since + window[1] - window[0]
-        return self._corrected(
-            stream, window, _fitted(self._store, self.home, stream, sources, *asked, again)
-        )
+        while 0 < len(asked) < _MOST_FITS:
+            if abs((since := clock.to_stamp(window[0])) - asked[-1][0]) < _ROUGH_NS:
+                break
+            asked += ((since, since + window[1] - window[0]),)
+            clock = _fitted(self._store, self.home, stream, sources, *asked)
+        return clock
 
     def from_collector(self, line_ns: int) -> int:
         if self.own_streams:

@@ -42,10 +42,10 @@ class StreamClock:
         bounded: bool = False,
     ) -> None:
         self.wall = wall
-        self.exchanged = fit is not None
         self.basis = basis
         self._shift_ns = _in_range(shift_ns)
         self.fit = fit
+        """None where no exchange tells, and wall clocks place the stamps."""
         self._bounded = bounded
         self._stamps: dict[int, int] = {}
 

@@ -191,7 +191,7 @@ class Agents:
         walls_ns = clock.wall.shift_at(stamp_ns) - placer.wall.shift_at(last_ns)
         life.lost_batches = sum(loss.batches for loss in self._store.losses(life.stream.key))
         life.zero_ns, life.fitted_s = stamp_ns - (last_ns - self._zero_ns), now_s
-        life.offset_s = (stamp_ns - last_ns + walls_ns) / 1e9 if clock.exchanged else None
+        life.offset_s = (stamp_ns - last_ns + walls_ns) / 1e9 if clock.fit else None
         life.bound_s = clock.bound_s(stamp_ns)
 
     def _read(self, life: _Life, now_s: float) -> None:

@@ -142,10 +142,8 @@ class ClickHouseRuns(ClickHouseBase):
         ids, found = {digest(run_id): run_id for run_id in near}, {}
         for where in among("owner", ids):
             counts = self._first.numbers("owner, count()", Kind.MARK, where, "GROUP BY owner")
-            namings, counted = (
-                self._namings(where),
-                dict(zip(counts[::2], counts[1::2], strict=True)),
-            )
+            counted = dict(zip(counts[::2], counts[1::2], strict=True))
+            namings = self._namings(where)
             for row in reversed(self._first.select(Kind.RUN, where)):
                 (id_, name, _), now = msgpack.decode(row.body), namings.get(row.owner) or Naming()
                 about = starts[id_], ends.get(id_), counted.get(row.owner, 0), bool(row.number)
