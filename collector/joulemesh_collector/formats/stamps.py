@@ -72,10 +72,7 @@ def date_order(cells: Iterable[str], told: Order, path: Path, *, by_locale: bool
         why = "; write them one way" if told is None else ", which does not fit --date-order"
         raise InputError(f"{path} has dates from {written[0]} to {written[-1]}{why}")
     if written and "ymd" in ways:
-        ways = {order: days for order, days in ways.items() if _may_be_logged(days)} or ways
-        # Only between hyphens, or as the more recent time, is the year likely to come first.
-        if "-" not in written[0] and ways.get("ymd") != max(ways.values()):
-            ways.pop("ymd", None)
+        ways = _with_short_year(ways, hyphens="-" in written[0])
     # No country puts the month first between dots.
     if "dmy" in ways and all("." in date for date in written):
         ways.pop("mdy", None)
@@ -85,10 +82,19 @@ def date_order(cells: Iterable[str], told: Order, path: Path, *, by_locale: bool
     return None if {"dmy", "mdy"} <= ways.keys() else next(iter(ways))
 
 
-def _may_be_logged(days_ns: list[int]) -> bool:
-    """A log is neither from the future nor a day of each year."""
-    steps = np.diff(sorted(days_ns))
-    return max(days_ns) < time.time_ns() + 2 * DAY_NS and min(steps, default=0) < 300 * DAY_NS
+def _with_short_year(ways: dict[Order, list[int]], *, hyphens: bool) -> dict[Order, list[int]]:
+    """The likely ones among readings of dates, one of which has a year of two digits first."""
+    now_ns = time.time_ns()
+    # A log is not a day of each year, nor from the future, unless its clock is a little ahead.
+    daily = {o: d for o, d in ways.items() if min(np.diff(sorted(d)), default=0) < 300 * DAY_NS}
+    past = {order: days for order, days in daily.items() if max(days) < now_ns + 2 * DAY_NS}
+    if past.keys() == {"ymd"}:
+        age_ns = abs(now_ns - max(past["ymd"]))
+        return {order: days for order, days in daily.items() if abs(max(days) - now_ns) <= age_ns}
+    ways = past or ways
+    # Only between hyphens, or as the more recent time, is the year likely to come first.
+    likely = hyphens or ways.get("ymd") == max(ways.values())
+    return {order: days for order, days in ways.items() if likely or order != "ymd"}
 
 
 def placed(wall_ns: Stamps, zone: tzinfo | None, path: Path) -> Stamps:

@@ -1,5 +1,6 @@
 """Times in files, against Unix times worked out with `date`."""
 
+from datetime import UTC, datetime
 from pathlib import Path
 from zoneinfo import ZoneInfo
 
@@ -65,3 +66,9 @@ def test_a_repeated_hour_that_order_leaves_open_is_refused(times):
 def test_the_skipped_hour_shows_a_wrong_zone():
     with pytest.raises(InputError, match="02:30:00, which daylight saving skips"):
         minutes_from_turn("02:30", day="2025/03/30")
+
+
+def test_a_date_of_next_year_is_not_taken_for_an_old_one_with_the_year_first():
+    now = datetime.now(UTC)
+    with pytest.raises(InputError, match="dmy or --date-order ymd"):
+        stamps.date_order([f"15/06/{now.year % 100 + 1} 10:00"], None, Path("log"))
