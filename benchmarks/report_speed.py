@@ -118,6 +118,7 @@ def main() -> None:
     nodes, seconds, with_bmc = asked.nodes, 60 * asked.minutes, not asked.no_bmc
     if asked.child:
         return report(asked.child, seconds)
+    os.environ["OPENBLAS_NUM_THREADS"] = "1"  # As the commands do; here for the release too.
     ours = asked.keep_in / f"report-speed-{nodes}x{seconds}-{with_bmc:d}"
     theirs = ours.with_name(f"{ours.name}-released")
     with tempfile.TemporaryDirectory(dir=asked.keep_in) as scratch:
@@ -131,6 +132,7 @@ def main() -> None:
             draft.rename(theirs)
         # The first report leaves its result in the store.
         shutil.copytree(ours, draft)
+        os.sync()  # Or storing the result would pay for writing the whole copy.
         first_s = cost("the first report", *sys.argv, "--child", draft)
         cost("the same again", *sys.argv, "--child", draft)
     if not asked.alone:

@@ -77,8 +77,10 @@ def main() -> None:
     from joulemesh.terminal.output import ReaderLeftError, abandon, prepare_streams, say
 
     prepare_streams()
-    # gRPC logs each failed handshake. Set past `os.environ`, this reaches no measured command.
+    # gRPC logs each failed handshake, and NumPy starts a thread for each core that would only spin.
+    # Set past `os.environ`, these reach no measured command.
     os.putenv("GRPC_VERBOSITY", os.environ.get("GRPC_VERBOSITY", "ERROR"))
+    os.putenv("OPENBLAS_NUM_THREADS", "1")
     try:
         status = cli.main(prog_name="joulemesh", standalone_mode=False)
         sys.stdout.flush()

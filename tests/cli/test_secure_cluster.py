@@ -1,6 +1,7 @@
 """A cluster with mutual TLS and tokens, in real processes."""
 
 import gzip
+import os
 import re
 import shutil
 import sys
@@ -92,6 +93,7 @@ def test_a_run_spans_a_rotation_and_no_secret_shows_anywhere(tmp_path):
         assert "other users can read the token" in done.stderr
         assert "JOULEMESH_COLLECTOR=" in done.stdout
         assert "GRPC_VERBOSITY" not in done.stdout
+        assert ("OPENBLAS_NUM_THREADS" in done.stdout) == ("OPENBLAS_NUM_THREADS" in os.environ)
         report = cluster.json("report", "job", "--credentials", keys.of("viewer"))
         assert report["runs"][0]["complete"]
         assert report["runs"][0]["devices"][0]["coverage"] > 0.9

@@ -83,8 +83,6 @@ def command(
     # A source's trouble is in the report; it need not interrupt the command's own output.
     start_logging(logging.ERROR)
     child = Child(argv, output=2 if output.takes_stdout else None)
-    # Only now, so that the command does not inherit it. NumPy loads faster without its threads.
-    os.environ["OPENBLAS_NUM_THREADS"] = "1"
     asked = GetReportRequest(wait_s=wait, rules=rules, timeline=output.timeline)
     exit_like(
         child.check() or _measure(child, peers, measurement, idle, logged, asked, work, output)
