@@ -24,6 +24,8 @@ from joulemesh_proto.v1.ingest_pb2 import Hello, Ping, StreamRequest, StreamResp
 _STREAM = "/joulemesh.v1.IngestService/Stream"
 _HANDSHAKES = 128
 """At a time. With all at once, this one process's own share of them would pass their time limit."""
+_APART_S = 0.01
+"""By which nodes' wall clocks, and the times that their spools take to sync, differ."""
 _MOST_RETRIES = 30
 now_ns = Clock().now_ns
 
@@ -46,8 +48,11 @@ class Load:
     """No layouts and no pings."""
 
     def zero_s(self, node: int, start_s: float) -> float:
-        """This machine's time at that node's first tick."""
-        return start_s - self.backlog_s - random.Random(node).random() * self.batch_s / self.speed
+        """This machine's time at that node's first tick, and so at each cut of a batch."""
+        draw = random.Random(node).random
+        started_s = draw() * self.batch_s
+        cut_s = started_s + bursts.next_batch_s(self.batch_s, started_s) - self.batch_s
+        return start_s - self.backlog_s - cut_s / self.speed - draw() * _APART_S
 
     def cut_s(self, sequence: int) -> float:
         """When that batch is cut, after its node's first tick."""

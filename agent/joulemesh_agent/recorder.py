@@ -12,7 +12,7 @@ from typing import Any, Protocol, Self
 from joulemesh_agent import zone
 from joulemesh_agent.sampler import Sampler, Ticks
 from joulemesh_agent.sources.base import Source
-from joulemesh_proto import __version__, codec, limits
+from joulemesh_proto import __version__, bursts, codec, limits
 from joulemesh_proto.channels import Channel, Role
 from joulemesh_proto.clock import Clock, WallWatch
 from joulemesh_proto.layouts import make_layout
@@ -145,7 +145,7 @@ class Recorder:
         return all(sampler.watermark_ns() >= self._edge_ns for sampler in self._samplers)
 
     def _run(self) -> None:
-        due = time.monotonic() + self._batch_s
+        due = time.monotonic() + bursts.next_batch_s(self._batch_s, time.time())
         owed = False
         while True:
             self._turned_s = time.monotonic()
@@ -163,7 +163,7 @@ class Recorder:
                 # A slow source does not hold the others back: its reading follows in a later batch.
                 owed = (flush or owed) and not edge_read
                 self._cut()
-                due = time.monotonic() + self._batch_s
+                due = time.monotonic() + bursts.next_batch_s(self._batch_s, time.time())
 
     def _half_full(self) -> bool:
         return 2 * sum(each.held_values() for each in self._samplers) > limits.VALUES_PER_BATCH

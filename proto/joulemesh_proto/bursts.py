@@ -1,4 +1,4 @@
-"""When an agent exchanges clocks, and when a burst of pings has told enough."""
+"""When an agent sends batches and exchanges clocks, and when a burst of pings has told enough."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,16 @@ from joulemesh_proto.v1 import ingest_pb2
 EVERY_S = 30.0
 MOST_PINGS = 8
 QUICK_NS = 1_000_000
+_TURNS = 25
+
+
+def next_batch_s(batch_s: float, wall_s: float) -> float:
+    """The seconds until the next batch, which is at most `batch_s`.
+
+    Agents cut theirs on a grid of their wall clocks, so that those of a cluster come in bunches.
+    Waking for a single one costs the collector more than taking it in.
+    """
+    return batch_s - wall_s % (batch_s / _TURNS)
 
 
 def delay_ns(exchange: ingest_pb2.Exchange) -> int:

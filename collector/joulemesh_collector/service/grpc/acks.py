@@ -11,6 +11,8 @@ from collections.abc import Callable, Sized
 _PAUSE_PER_STREAM_S = 0.0075
 _LONGEST_PAUSE_S = 15.0
 """Less than the keepalive's, whose pings would cost as much as the acks that were saved."""
+_TOGETHER_S = 1.0
+"""Acks go out on this grid, since many at once cost a fraction of as many one by one."""
 _BACKLOG_GAP_S = 1.0
 """Batches that come closer together are taken for a backlog."""
 
@@ -34,7 +36,8 @@ class PacedAcks:
             return
         self._cancel()
         pause_s = min(_LONGEST_PAUSE_S, _PAUSE_PER_STREAM_S * len(self._streams))
-        wait_s = 0.0 if urgent else self._sent_s + pause_s - now_s
+        due_s = self._sent_s + pause_s
+        wait_s = 0.0 if urgent else due_s - due_s % _TOGETHER_S - now_s
         self._timer = asyncio.get_running_loop().call_later(wait_s, self.flush)
 
     def flush(self) -> None:

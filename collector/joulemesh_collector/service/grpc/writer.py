@@ -10,8 +10,8 @@ from joulemesh_collector.store.interface import Delivery, Store
 
 T = TypeVar("T")
 
-_REST_PER_STREAM_S = 1e-4
-_LONGEST_REST_S = 0.2
+_REST_PER_STREAM_S = 2.5e-4
+_LONGEST_REST_S = 0.5
 
 
 class Intake(NamedTuple):
