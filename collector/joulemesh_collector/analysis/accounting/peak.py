@@ -64,10 +64,10 @@ class Peak:
             only = tuple(account.spans if account.device.visits else ())
             self.visit_edges.update(edge for span in only for edge in span)
             alike: dict[tuple[float, bool], list[Feed]] = defaultdict(list)
-            weight = account.device.share * account.gain
+            worth = account.device.share * account.gain
             for meter in account.counted:
                 for feed in meter.feeds:
-                    alike[weight * meter.scale, feed.smooth].append(feed)
+                    alike[worth * meter.scale, feed.smooth].append(feed)
             for (weight, smooth), feeds in alike.items():
                 blurs_s = [self.resolution_s, COUNTER_SPAN_S * smooth]
                 blurs_s += [feed.shaped.blur_s for feed in feeds]

@@ -53,10 +53,8 @@ def series(nodes: Sequence[Node], phases: Sequence[Sequence[Span]]) -> list[list
         for row, (trace, (meter, counter), sound, count, step_s, low, high) in enumerate(rows):
             channel = trace.channel
             if sound and (not meter or spikes.surely_true(channel, low, high)):
-                step_j, read_by = (
-                    counters.stated_step_j(channel) if counter else 0.0,
-                    sensor(likes[row], step_s),
-                )
+                step_j = counters.stated_step_j(channel) if counter else 0.0
+                read_by = sensor(likes[row], step_s)
                 yield Series(channel, trace, block, row, read_by, step_s, count, step_j)
             else:
                 yield None

@@ -1,6 +1,5 @@
 """A run's devices going into the analysis, and each one's section of the report."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -13,6 +12,7 @@ from joulemesh_collector.analysis.accounting.work import traffic
 from joulemesh_collector.analysis.integrate import thinned
 from joulemesh_collector.analysis.integrate.series import Series, series_of
 from joulemesh_collector.analysis.uncertainty.budget import Budget
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.membership import Member
 from joulemesh_collector.model.report import ChannelReport, DeviceReport, PartReport, Use
 from joulemesh_collector.model.trace import DeviceClock, Recording, Trace
@@ -20,10 +20,7 @@ from joulemesh_proto.channels import BYTES, UNSTATED, WHOLE_BOUNDARIES, Role
 
 
 def readings_by_device(recording: Recording) -> dict[str, list[Trace]]:
-    traces: dict[str, list[Trace]] = defaultdict(list)
-    for trace in recording.traces:
-        traces[trace.channel.device].append(trace)
-    return traces
+    return grouped(recording.traces, lambda trace: trace.channel.device)
 
 
 def of_run(recording: Recording, member: Member, readings: Sequence[Trace | Series]) -> Device:

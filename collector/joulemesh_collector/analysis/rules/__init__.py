@@ -20,9 +20,10 @@ def chosen(run: Run, asked: Sequence[str]) -> list[str]:
     return [name for name in _RULE_SETS if name in (asked or [f"mlperf-{run.facts.suite_name}"])]
 
 
-def audit_run(evidence: Evidence, asked: Sequence[str]) -> list[RuleCheck]:
+def audit_run(evidence: Evidence, rule_sets: Sequence[str]) -> list[RuleCheck]:
+    """By those that were `chosen`."""
     checks = []
-    for name in chosen(evidence.run, asked):
+    for name in rule_sets:
         for number, rule, (verdict, said) in _RULE_SETS[name](evidence):
             if evidence.report.simulated and verdict == "pass":
                 verdict, said = "unknown", f"the readings are simulated; {said}"
