@@ -9,11 +9,10 @@ from array import array
 import msgspec
 import numpy as np
 
-from joulemesh_collector.analysis.report.devices import readings_by_device
+from joulemesh_collector.analysis.report.devices import accounts_by_family, readings_of
 from joulemesh_collector.model.run import PERFORMANCE, Phase, Run
 from joulemesh_collector.model.system import System
 from joulemesh_collector.model.trace import Recording, Trace
-from joulemesh_collector.pipeline.export.accounts import by_family
 from joulemesh_collector.pipeline.storage.sink import StoreSink
 from joulemesh_proto import codec
 from joulemesh_proto.channels import ENERGY, POWER, Channel
@@ -82,7 +81,7 @@ def recording(*traces, window=(0, 100), work=None, roles=None, **run):
 
 def accounts(made):
     """Those of a recording's performance phase."""
-    families = by_family(made, readings_by_device(made).__getitem__)
+    families = accounts_by_family(made, readings_of(made))
     return [account for family in families for account in family]
 
 

@@ -66,8 +66,8 @@ def check(recording: Recording, duration_s: float) -> Preflight:
         recording.run, phases=(Phase(PERFORMANCE, ((since_ns, now_ns),)),)
     )
     by_device = grouped(traces, lambda trace: trace.channel.device)
-    recording, tally = replace(recording, run=run, traces=traces), Tally(run)
-    tally.add_all(recording, by_device.__getitem__)
+    recording = replace(recording, run=run)
+    tally = Tally(recording, by_device.__getitem__)
     report = report_tally(recording, tally)
     said = grouped(report.findings, lambda finding: finding.device)
     devices = [

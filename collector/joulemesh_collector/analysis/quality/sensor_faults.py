@@ -10,7 +10,7 @@ from collections.abc import Iterable, Iterator, Sequence
 import numpy as np
 from msgspec.structs import replace
 
-from joulemesh_collector.analysis.accounting.account import Account, Device, account
+from joulemesh_collector.analysis.accounting.account import Account, Device
 from joulemesh_collector.analysis.accounting.meters import Meter
 from joulemesh_collector.analysis.integrate import stalls
 from joulemesh_collector.analysis.integrate.curve import Flags, Span
@@ -50,13 +50,11 @@ class _Witness:
         return bins_measured(self.curves, edges)
 
 
-def checked(
-    device: Device, span: Span, seen: Account | None = None
-) -> tuple[Device, list[Finding]]:
-    """`seen` is its account of the span. A device whose meters show no fault is given back itself."""
-    if span[1] <= span[0] or not any(channel.meters_energy for channel in device.channels):
+def checked(seen: Account, span: Span) -> tuple[Device, list[Finding]]:
+    """From a device's account of the span. One whose meters show no fault is given back itself."""
+    device = seen.device
+    if span[1] <= span[0]:
         return device, []
-    seen = seen or account(device, [span])
     whole = [meter for meter in seen.meters if not meter.part and meter.channel.encloses_device]
     parts = [meter for name, meter in seen.parts.items() if name not in seen.holders]
     changed = {

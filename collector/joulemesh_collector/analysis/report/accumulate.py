@@ -15,7 +15,6 @@ from joulemesh_collector.analysis.accounting.peak import Peak
 from joulemesh_collector.analysis.accounting.work import Work
 from joulemesh_collector.analysis.attribution.split import Part
 from joulemesh_collector.analysis.integrate.curve import Span
-from joulemesh_collector.analysis.integrate.series import Series
 from joulemesh_collector.analysis.quality import coverage, health, phase_coverage
 from joulemesh_collector.analysis.quality.sensor_faults import checked
 from joulemesh_collector.analysis.report import attributed, devices
@@ -26,10 +25,9 @@ from joulemesh_collector.analysis.rules.evidence import Pace, paces
 from joulemesh_collector.analysis.uncertainty import intervals
 from joulemesh_collector.analysis.uncertainty.budget import Budget, of_account
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.membership import families
 from joulemesh_collector.model.report import DeviceReport
 from joulemesh_collector.model.run import IDLE, PERFORMANCE, Phase, Run
-from joulemesh_collector.model.trace import DeviceClock, Floats, Recording, Trace
+from joulemesh_collector.model.trace import DeviceClock, Floats, Recording
 
 Watcher = Callable[[Run, Account, Sequence[Span]], None]
 """Sees each account of the performance phase while `counted` can still give its power over time."""
@@ -106,19 +104,21 @@ def _fewer_collections() -> Iterator[None]:
 
 
 class Tally:
+    @_fewer_collections()
     def __init__(
         self,
-        run: Run,
+        about: Recording,
+        readings: devices.ReadingsOf,
         rule_sets: Sequence[str] = (),
         watcher: Watcher | None = None,
         *,
         timeline: bool = False,
-        wall_shift_ns: int = 0,
     ) -> None:
+        run, shift_ns = about.run, about.wall_shift_ns
         self.run, self._watcher = run, watcher
         self.rule_sets = rules.chosen(run, rule_sets)
-        self.edges_ns = load_edges_ns(run, wall_shift_ns)
-        edges = np.array([(at - wall_shift_ns - run.span[0]) / 1e9 for at in self.edges_ns])
+        self.edges_ns = load_edges_ns(run, shift_ns)
+        edges = np.array([(at - shift_ns - run.span[0]) / 1e9 for at in self.edges_ns])
         self.plotter = Plotter(run) if timeline and run.performance.duration_s else None
         self.phases = {
             phase.name: PhaseTally(phase, run, edges if phase.name == PERFORMANCE else None)
@@ -129,18 +129,8 @@ class Tally:
         self.paces: dict[str, list[Pace]] = {}
         self.models = Models()
         self.simulated = False
-
-    @_fewer_collections()
-    def add_all(
-        self, about: Recording, readings: Callable[[str], Sequence[Trace | Series]]
-    ) -> None:
-        """`readings` gives those of a device, and is asked once for each."""
-        span, members = whole_span(self.run), self.run.members()
-        gathered = (
-            [devices.of_run(about, members[name], readings(name)) for name in family]
-            for family in families(members)
-        )
-        for group in _in_groups(gathered, span):
+        span = whole_span(run)
+        for group in _in_groups(devices.by_family(about, readings), span):
             self._add(self._examine(group, span, about))
             for device in group:
                 # A mended copy was released in its place.
@@ -148,7 +138,7 @@ class Tally:
 
     def _examine(self, group: Sequence[Device], span: Span, about: Recording) -> list[Examined]:
         seen = [account(each, [span]) for each in group]
-        mended = [checked(each.device, span, each) for each in seen]
+        mended = [checked(each, span) for each in seen]
         return [
             Examined(self._by_phase(sound, each, span), findings, about.clocks.get(sound.name))
             for each, (sound, findings) in zip(seen, mended, strict=True)

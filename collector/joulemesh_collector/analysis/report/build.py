@@ -69,10 +69,7 @@ def report_run(
     *,
     timeline: bool = False,
 ) -> RunReport:
-    tally = Tally(
-        recording.run, rule_sets, watcher, timeline=timeline, wall_shift_ns=recording.wall_shift_ns
-    )
-    tally.add_all(recording, devices.readings_by_device(recording).__getitem__)
+    tally = Tally(recording, devices.readings_of(recording), rule_sets, watcher, timeline=timeline)
     return report_tally(recording, tally)
 
 
@@ -88,7 +85,6 @@ def report_tally(recording: Recording, tally: Tally) -> RunReport:
     work, seen = tally.phases[PERFORMANCE].work, tally.phases[PERFORMANCE].seen
     parts = tally.phases[PERFORMANCE].own_parts
     has_own_gpus = headline.energy and headline.energy.own_gpus_j is not None
-    simulated = tally.simulated or any(trace.simulated for trace in recording.traces)
     report = RunReport(
         id=run.id,
         name=run.name,
@@ -99,7 +95,7 @@ def report_tally(recording: Recording, tally: Tally) -> RunReport:
         start=headline.windows[0][0],
         end=headline.windows[-1][1],
         duration_s=headline.duration_s,
-        simulated=simulated,
+        simulated=tally.simulated,
         complete=recording.complete,
         exit_status=run.facts.exit_status,
         energy=headline.energy,
@@ -142,7 +138,7 @@ def report_tally(recording: Recording, tally: Tally) -> RunReport:
         *(finding for each in remarks for finding in each.gpus),
         *suites.of(run).explain(run, report),
     ]
-    if simulated:
+    if tally.simulated:
         findings.append(Finding("simulated", "info", "Readings of this run are simulated."))
     report.findings = sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))
     if headline.energy:

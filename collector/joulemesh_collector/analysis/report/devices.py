@@ -1,29 +1,58 @@
 """A run's devices going into the analysis, and each one's section of the report."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 from msgspec import structs
 
-from joulemesh_collector.analysis.accounting import gpus, presence
-from joulemesh_collector.analysis.accounting.account import Account, Device
+from joulemesh_collector.analysis.accounting import gpus, nesting, presence
+from joulemesh_collector.analysis.accounting.account import Account, Device, account
+from joulemesh_collector.analysis.accounting.counted_power import spans_of, whole_span
 from joulemesh_collector.analysis.accounting.meters import part_name
 from joulemesh_collector.analysis.accounting.work import traffic
 from joulemesh_collector.analysis.integrate import thinned
+from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.series import Series, series_of
+from joulemesh_collector.analysis.quality.sensor_faults import checked
 from joulemesh_collector.analysis.uncertainty.budget import Budget
 from joulemesh_collector.model.grouping import grouped
-from joulemesh_collector.model.membership import Member
+from joulemesh_collector.model.membership import Member, families
 from joulemesh_collector.model.report import ChannelReport, DeviceReport, PartReport, Use
 from joulemesh_collector.model.trace import DeviceClock, Recording, Trace
 from joulemesh_proto.channels import BYTES, UNSTATED, WHOLE_BOUNDARIES, Role
 
+ReadingsOf = Callable[[str], Sequence[Trace | Series]]
+"""Gives those of a device, and is asked once for each."""
 
-def readings_by_device(recording: Recording) -> dict[str, list[Trace]]:
-    return grouped(recording.traces, lambda trace: trace.channel.device)
+
+def readings_of(recording: Recording) -> Callable[[str], list[Trace]]:
+    return grouped(recording.traces, lambda trace: trace.channel.device).__getitem__
 
 
-def of_run(recording: Recording, member: Member, readings: Sequence[Trace | Series]) -> Device:
+def by_family(about: Recording, readings: ReadingsOf) -> Iterator[list[Device]]:
+    """Each outermost device of the run, with those that lie in it."""
+    members = about.run.members()
+    for family in families(members):
+        yield [_of_run(about, members[name], readings(name)) for name in family]
+
+
+def accounts_by_family(about: Recording, readings: ReadingsOf) -> Iterator[list[Account]]:
+    """Of the performance phase."""
+    span, spans = whole_span(about.run), spans_of(about.run.performance, about.run)
+    return (sound_accounts(family, span, spans) for family in by_family(about, readings))
+
+
+def sound_accounts(family: Sequence[Device], span: Span, spans: list[Span]) -> list[Account]:
+    """Over `spans`, once the faults that all of `span` shows are mended."""
+    found = []
+    for device in family:
+        seen = account(device, [span])
+        sound, _ = checked(seen, span)
+        found.append(seen if sound is device and spans == [span] else account(sound, spans))
+    return nesting.settled(found)
+
+
+def _of_run(recording: Recording, member: Member, readings: Sequence[Trace | Series]) -> Device:
     """The recording gives all but the device's readings."""
     name, origin_ns = member.spec.name, recording.run.span[0]
     device = device_of(member, recording.roles.get(name), readings, origin_ns)

@@ -17,6 +17,7 @@ from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.report.accumulate import Tally
 from joulemesh_collector.analysis.report.build import report_tally
+from joulemesh_collector.analysis.report.devices import accounts_by_family
 from joulemesh_collector.analysis.uncertainty.accuracy import accuracy_of
 from joulemesh_collector.formats import text
 from joulemesh_collector.formats.mlperf.training import power_log_writer as writer
@@ -24,7 +25,6 @@ from joulemesh_collector.model.export import ExportedDevice, ExportedRun, Submit
 from joulemesh_collector.model.report import RunReport
 from joulemesh_collector.model.run import PERFORMANCE, Window
 from joulemesh_collector.model.streamed import Streamed
-from joulemesh_collector.pipeline.export.accounts import by_family
 from joulemesh_collector.pipeline.export.folder import Staging
 from joulemesh_collector.pipeline.export.result_log import Logged, logged
 from joulemesh_collector.render.disclosure import disclosure
@@ -80,8 +80,7 @@ class TrainingExport:
     def _one(
         self, run: Logged, streamed: Streamed, stem: str, staging: Staging
     ) -> tuple[ExportedRun, Submitted]:
-        recording, tally = run.recording, Tally(run.recording.run)
-        tally.add_all(recording, streamed.begin())
+        recording, tally = run.recording, Tally(run.recording, streamed.begin())
         report = report_tally(replace(streamed.about(), run=recording.run), tally)
         accounts = [each.as_metered() for each in tally.phases[PERFORMANCE].accounts.values()]
         placed = _placed(accounts)
@@ -153,7 +152,7 @@ def _write_logs(
     timed = run.recording.run
     (span,) = counted_power.spans_of(timed.performance, timed)
     numbers = {"node": itertools.count(), "sw": itertools.count()}
-    for family in by_family(run.recording, streamed.begin()):
+    for family in accounts_by_family(run.recording, streamed.begin()):
         for account, holds, kind in _placed([each.as_metered() for each in family]):
             file = f"{kind}_{next(numbers[kind])}.txt" if kind else None
             device = _described(account, holds, file, span)

@@ -12,10 +12,10 @@ from msgspec import structs
 from numpy.typing import NDArray
 
 from joulemesh_collector.analysis.accounting import counted_power
+from joulemesh_collector.analysis.report.devices import accounts_by_family
 from joulemesh_collector.model.run import Run
 from joulemesh_collector.model.streamed import Streamed
 from joulemesh_collector.model.trace import Floats, Stamps
-from joulemesh_collector.pipeline.export import accounts
 from joulemesh_collector.render.markup import cell
 from joulemesh_proto.channels import UNITS
 from joulemesh_proto.errors import JoulemeshError
@@ -115,7 +115,7 @@ def _rows(streamed: Streamed) -> Iterator[_Rows]:
     about = streamed.about()
     run = about.run
     starts, phase_names = _stretches(run)
-    for account in chain.from_iterable(accounts.by_family(about, streamed.begin())):
+    for account in chain.from_iterable(accounts_by_family(about, streamed.begin())):
         in_total = counted_power.series_of(account) if account.counts else []
         for series in account.device.series:
             trace, channel = series.trace, series.channel

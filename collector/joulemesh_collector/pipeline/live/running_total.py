@@ -2,17 +2,16 @@
 
 import math
 from collections.abc import Iterable
+from dataclasses import replace
 
 import numpy as np
 from msgspec import structs
 
 from joulemesh_collector.analysis.accounting.totals import system_energy
 from joulemesh_collector.analysis.report import devices
-from joulemesh_collector.model.membership import families
 from joulemesh_collector.model.report import Energy
 from joulemesh_collector.model.run import PERFORMANCE, Phase, Run
 from joulemesh_collector.model.trace import Recording
-from joulemesh_collector.pipeline.query.energy import sound_accounts
 from joulemesh_collector.pipeline.query.reading import joined
 from joulemesh_collector.pipeline.storage import columns
 from joulemesh_proto import layouts
@@ -110,16 +109,5 @@ class RunningTotal:
 
 def _energy(about: Recording, start_ns: int, end_ns: int) -> Energy | None:
     run = structs.replace(about.run, phases=(Phase(PERFORMANCE, ((start_ns, end_ns),)),))
-    members, readings = run.members(), devices.readings_by_device(about)
-    accounts = [
-        account
-        for family in families(members)
-        for account in sound_accounts(
-            [
-                devices.device_of(members[n], about.roles.get(n), readings[n], start_ns)
-                for n in family
-            ],
-            (0.0, (end_ns - start_ns) / 1e9),
-        )
-    ]
-    return system_energy(accounts, run.gpus)
+    families = devices.accounts_by_family(replace(about, run=run), devices.readings_of(about))
+    return system_energy([account for family in families for account in family], run.gpus)

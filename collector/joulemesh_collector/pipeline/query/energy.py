@@ -2,15 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from itertools import islice, pairwise
 
-from joulemesh_collector.analysis.accounting import nesting
-from joulemesh_collector.analysis.accounting.account import Account, Device, account
-from joulemesh_collector.analysis.integrate.curve import Span
+from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.integrate.series import Series
-from joulemesh_collector.analysis.quality.sensor_faults import checked
-from joulemesh_collector.analysis.report import devices
+from joulemesh_collector.analysis.report.devices import device_of, sound_accounts
 from joulemesh_collector.model.membership import Member, families
 from joulemesh_collector.model.run import Window, seconds_since
 from joulemesh_collector.model.trace import Trace
@@ -21,6 +17,7 @@ from joulemesh_collector.pipeline.query.reading import Reader, identity, joined
 from joulemesh_collector.store.interface import Store
 from joulemesh_proto import layouts
 from joulemesh_proto.channels import Role
+from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1.ingest_pb2 import TIMEBASE_BOOT
 
 LARGE_READINGS = 5_000_000
@@ -47,23 +44,15 @@ def energy(
     """
     window = edges_ns[0], edges_ns[-1]
     found = [s for s in delivery.suppliers(store, members, window, placer) if not s.retired]
-    readings = Readings(
-        store, found, members, window, [[each] for each in pairwise(edges_ns)], parts=parts
-    )
+    readers = [Reader(store, supplier, window) for supplier in found]
+    readings = Readings(readers, members, window, [[e] for e in pairwise(edges_ns)], parts=parts)
     span, read_as = (0.0, (window[1] - window[0]) / 1e9), roles(found)
     bounds_s = _clock_bounds_s(found, window)
-    for family in families(members):
-        gathered = (
-            devices.device_of(members[name], read_as.get(name), readings.of(name), window[0])
-            for name in family
-        )
-        yield sound_accounts(
-            [replace(e, clock_bound_s=bounds_s.get(e.name)) for e in gathered], span
-        )
-
-
-def sound_accounts(family: Iterable[Device], span: Span) -> list[Account]:
-    return nesting.settled([_sound_account(device, span) for device in family])
+    for names in families(members):
+        family = [device_of(members[n], read_as.get(n), readings.of(n), window[0]) for n in names]
+        for device in family:
+            device.clock_bound_s = bounds_s.get(device.name)
+        yield sound_accounts(family, span, [span])
 
 
 def _clock_bounds_s(found: Sequence[Supplier], window: Window) -> dict[str, float]:
@@ -81,44 +70,32 @@ def _clock_bounds_s(found: Sequence[Supplier], window: Window) -> dict[str, floa
     return {n: max(filter(None, s), default=0.0) for n, s in each_s.items() if None not in s}
 
 
-def _sound_account(device: Device, span: Span) -> Account:
-    seen = account(device, [span])
-    sound, _ = checked(device, span, seen)
-    return seen if sound is device else account(sound, [span])
-
-
 class Readings:
     """Those of a window, device by device. A stream's are held only until its devices have had them."""
 
     def __init__(
         self,
-        store: Store,
-        found: Sequence[Supplier],
+        readers: Sequence[Reader],
         devices: Iterable[str],
         window: Window,
-        phases: Phases,
+        phases: Phases = (),
         own_phases: Mapping[str, Phases] | None = None,
         parts: int = 1,
     ) -> None:
         """The devices are in the order in which they will be asked for.
 
-        The phases are what will be integrated, of all devices and of single ones.
+        The phases are what will be integrated, of all devices and of single ones. With none, every
+        reading is decoded.
         """
         self._window, self._phases, self._own_phases = window, phases, own_phases or {}
-        self._large = (
-            parts * _readings_per_s(found) * (window[1] - window[0]) / 1e9 > LARGE_READINGS
-        )
-        self.readers = [Reader(store, supplier, window) for supplier in found]
-        """They know what was amiss with what they have read."""
+        seconds = (window[1] - window[0]) / 1e9
+        self._large = phases and parts * seconds * _readings_per_s(readers) > LARGE_READINGS
         self._by_device: dict[str, list[Reader]] = defaultdict(list)
-        for reader in self.readers:
+        for reader in readers:
             for name in reader.supplier.devices:
                 self._by_device[name].append(reader)
-        seconds = max(1.0, (window[1] - window[0]) / 1e9)
-        per_reader = (
-            seconds * sum(len(each.channels) for each in found[0].layouts.values()) if found else 1
-        )
-        self._at_once = max(1, min(_MOST_AT_ONCE, int(_VALUES_AT_ONCE / max(1, per_reader))))
+        width = sum(len(each.channels) for one in readers[:1] for each in one.layouts.values())
+        self._at_once = max(1, min(_MOST_AT_ONCE, int(_VALUES_AT_ONCE / max(1, width * seconds))))
         self._waiting = iter(
             dict.fromkeys(each for name in devices for each in self._by_device[name])
         )
@@ -138,6 +115,16 @@ class Readings:
             return readings
         traces = (trace for reader in self._by_device[device] for trace in reader.traces())
         return list(joined(trace for trace in traces if trace.channel.device == device))
+
+    def traces(self, device: str) -> list[Trace]:
+        """The same, for those who have named no phases and need every reading."""
+        found = [each for each in self.of(device) if isinstance(each, Trace)]
+        if any(reader.thinned for reader in self._by_device[device]):
+            raise InputError(
+                f"retention has thinned the readings of {device} in that time, so only `joulemesh"
+                " report` and `joulemesh usage` can give it; the label keep=yes spares a run's readings"
+            )
+        return found
 
     def _read(self, reader: Reader) -> list[Trace | Series]:
         if self._large and reader not in self._rolled:
@@ -171,12 +158,12 @@ def roles(found: Sequence[Supplier]) -> dict[str, Role]:
     return known
 
 
-def _readings_per_s(found: Sequence[Supplier]) -> float:
+def _readings_per_s(readers: Sequence[Reader]) -> float:
     """That their sources were asked for. Files have no pace."""
     return sum(
         len(layout.channels) / layout.interval_s
-        for supplier in found
-        for layout in {each.source: each for each in supplier.layouts.values()}.values()
+        for reader in readers
+        for layout in {each.source: each for each in reader.layouts.values()}.values()
         if layout.interval_s
     )
 

@@ -1,6 +1,5 @@
 """From a store to the report of its runs."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import starmap
@@ -8,21 +7,20 @@ from itertools import starmap
 import msgspec
 
 from joulemesh_collector.analysis.report.accumulate import Tally, Watcher
-from joulemesh_collector.analysis.report.build import report_of, report_run, report_tally
+from joulemesh_collector.analysis.report.build import report_of, report_tally
 from joulemesh_collector.model import system_names
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.mark_findings import INCOMPLETE
 from joulemesh_collector.model.report import Report, RunReport
 from joulemesh_collector.model.run import Run
-from joulemesh_collector.model.streamed import Streamed, TracesOf, in_order
-from joulemesh_collector.model.trace import Recording, Trace
+from joulemesh_collector.model.streamed import Streamed, in_order
+from joulemesh_collector.model.trace import Recording
 from joulemesh_collector.pipeline.clocks import alignment
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.query import delivery, energy, pruned, requested
-from joulemesh_collector.pipeline.query.reading import Reader, joined
+from joulemesh_collector.pipeline.query.reading import Reader
 from joulemesh_collector.pipeline.runs import importing, refusals, sharing
 from joulemesh_collector.store.interface import Store
-from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import ingest_pb2, runs_pb2
 
 
@@ -75,6 +73,7 @@ class Loading:
                 beside = sharing.beside(store, run, placer, now_ns)
             self._notes += beside.findings
             run = run.with_facts(company=beside.company)
+        self._readers = [Reader(store, supplier, run.span) for supplier in found]
         wall_shift_ns = placer.wall.shift_at(run.span[0])
         self.about = Recording(run, [], energy.roles(found), clocks, wall_shift_ns=wall_shift_ns)
         """Without its traces and findings."""
@@ -82,38 +81,28 @@ class Loading:
     def report(
         self, rules: Sequence[str] = (), watcher: Watcher | None = None, *, timeline: bool = False
     ) -> RunReport:
-        if self.imported:
-            return report_run(self.streamed().whole(), rules, watcher, timeline=timeline)
-        tally = Tally(
-            self.about.run,
-            rules,
-            watcher,
-            timeline=timeline,
-            wall_shift_ns=self.about.wall_shift_ns,
-        )
-        return report_tally(self.with_findings(self.add_up(tally)), tally)
-
-    def add_up(self, tally: Tally) -> list[Reader]:
-        run = self.about.run
+        run, readers = self.about.run, self._readers
         stays = {node: [[s.window] for s in own] for node, own in run.stays_by_node.items()}
-        phases = [phase.windows for phase in run.phases]
-        readings = energy.Readings(self._store, self.found, run.members(), run.span, phases, stays)
-        tally.add_all(self.about, readings.of)
-        return readings.readers
+        phases = [] if self.imported else [phase.windows for phase in run.phases]
+        readings = energy.Readings(readers, run.members(), run.span, phases, stays)
+        about = importing.restored(self.about)
+        tally = Tally(about, readings.of, rules, watcher, timeline=timeline)
+        return report_tally(self._with_findings(), tally)
 
     def streamed(self) -> Streamed:
-        run = self.about.run
-        readers = [Reader(self._store, supplier, run.span) for supplier in self.found]
+        run, readers = self.about.run, self._readers
+        devices = in_order(run, [name for supplier in self.found for name in supplier.devices])
         layouts = (layout for supplier in self.found for layout in supplier.layouts.values())
         return Streamed(
-            about=lambda: importing.restored(self.with_findings(readers)),
-            begin=lambda: _decoding(readers),
-            devices=in_order(run, [name for supplier in self.found for name in supplier.devices]),
+            about=self._with_findings,
+            begin=lambda: energy.Readings(readers, devices, run.span).traces,
+            devices=devices,
             simulated=any(layout.simulated and layout.channels for layout in layouts),
         )
 
-    def with_findings(self, readers: list[Reader]) -> Recording:
-        store, run, placer = self._store, self.about.run, self._placer
+    def _with_findings(self) -> Recording:
+        """The readers know what was amiss with what they have read."""
+        store, run, placer, readers = self._store, self.about.run, self._placer, self._readers
         shortfalls = self._shortfalls + [each for reader in readers for each in reader.damage()]
         notes = self._notes + [each for reader in readers for each in reader.problems()]
         if not placer.own_streams:
@@ -125,33 +114,7 @@ class Loading:
         findings = shortfalls + list(dict.fromkeys(notes))
         unmarked = any(finding.code in INCOMPLETE for finding in run.facts.findings)
         complete = not (shortfalls or run.open or unmarked)
-        return replace(self.about, findings=findings, complete=complete)
-
-
-def _decoding(readers: Sequence[Reader]) -> TracesOf:
-    """Every reading. A stream's are held only until its devices have had them."""
-    unread, readers_of = set(readers), defaultdict(list)
-    held: dict[str, list[tuple[int, Trace]]] = defaultdict(list)
-    for place, reader in enumerate(readers):
-        for name in reader.supplier.devices:
-            readers_of[name].append((place, reader))
-
-    def traces_of(device: str) -> list[Trace]:
-        for place, reader in readers_of[device]:
-            if reader in unread:
-                unread.remove(reader)
-                for trace in reader.traces():
-                    held[trace.channel.device].append((place, trace))
-                if reader.thinned:
-                    raise InputError(
-                        f"retention has thinned the readings of {device} in that time, so only"
-                        " `joulemesh report` and `joulemesh usage` can give it; the label keep=yes"
-                        " spares a run's readings"
-                    )
-        own = sorted(held.pop(device, ()), key=lambda each: each[0])
-        return list(joined(trace for _, trace in own))
-
-    return traces_of
+        return importing.restored(replace(self.about, findings=findings, complete=complete))
 
 
 def _unmatched(run: Run, *, site_wide: bool) -> list[Finding]:
