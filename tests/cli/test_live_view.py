@@ -1,5 +1,6 @@
 """The live view in a real Chromium, and `joulemesh top` in a real terminal, on one real cluster."""
 
+import io
 import json
 import os
 import pty
@@ -150,7 +151,7 @@ def test_a_viewer_watches_finds_opens_and_downloads(tab, cluster):
         assert re.fullmatch(r"_img_src_[\w-]+", stem)
         files[suffix] = started.value.path().read_bytes()
     (run,) = json.loads(files["json"])["runs"]
-    assert bundle.decode(files["joulemesh"], "it").run.name == run["name"] == NAME
+    assert bundle.decode(io.BytesIO(files["joulemesh"]), "it").run.name == run["name"] == NAME
     assert all(run["id"].encode() in files[suffix] for suffix in ("html", "csv", "md"))
     assert not [url for url in tab.requests if cluster.keys.secrets("viewer").token in url]
     tab.assert_clean()

@@ -7,12 +7,12 @@ import os
 import struct
 import zlib
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import tzinfo
 from pathlib import Path
-from typing import IO, Annotated, Final
+from typing import IO, Annotated, Final, cast
 
 import msgspec
 import numpy as np
@@ -23,7 +23,7 @@ from joulemesh_collector.model import source_problems
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.marks import check_mark, to_marks
 from joulemesh_collector.model.run import PERFORMANCE, Run
-from joulemesh_collector.model.streamed import Streamed, TracesOf, in_order
+from joulemesh_collector.model.streamed import Streamed, in_order
 from joulemesh_collector.model.trace import DeviceClock, Recording, Stamps, Trace
 from joulemesh_proto import __version__, layouts, limits
 from joulemesh_proto.channels import Channel, Role
@@ -67,11 +67,7 @@ class _Description(msgspec.Struct):
     """Its findings quote no other program."""
 
 
-def in_unix_time(recording: Recording) -> Recording:
-    """The same recording, moved from its collector's line."""
-    by, run = recording.wall_shift_ns, recording.run
-    if not by:
-        return recording
+def shifted(run: Run, by: int) -> Run:
     phases = tuple(
         structs.replace(phase, windows=tuple((a + by, b + by) for a, b in phase.windows))
         for phase in run.phases
@@ -86,12 +82,7 @@ def in_unix_time(recording: Recording) -> Recording:
         facts = structs.replace(facts, log=log)
     if facts.company:
         facts = structs.replace(facts, company=facts.company.shifted(by))
-    return replace(
-        recording,
-        run=structs.replace(run, phases=phases, facts=facts, stays=stays),
-        traces=[replace(trace, stamps_ns=trace.stamps_ns + by) for trace in recording.traces],
-        wall_shift_ns=0,
-    )
+    return structs.replace(run, phases=phases, facts=facts, stays=stays)
 
 
 def encode(recording: Recording) -> bytes:
@@ -114,11 +105,11 @@ def pack(streamed: Streamed, body: IO[bytes]) -> tuple[bytes, bytes]:
         adler = zlib.adler32(planes, adler)
         body.write(packer.compress(planes))
     body.write(packer.flush())
-    recording = in_unix_time(streamed.about())
+    recording = streamed.about()
     description = msgspec.json.encode(
         _Description(
             f"joulemesh {__version__}",
-            recording.run,
+            shifted(recording.run, recording.wall_shift_ns),
             columns,
             recording.roles,
             recording.clocks,
@@ -155,33 +146,29 @@ def _joined_adler(first: int, second: int, second_bytes: int) -> int:
     return high % 65521 << 16 | (first_low + low - 1) % 65521
 
 
-def decode(data: bytes, where: object) -> Recording:
+def decode(file: IO[bytes], where: object) -> Recording:
     """`where` names the bundle in a refusal."""
     with _explained(where):
-        about, _, traces = _opened_up(io.BytesIO(data), where)
-        return replace(about, traces=list(traces()))
+        about, _, traces = _opened_up(file, where)
+        return replace(about, traces=list(traces))
 
 
 def streamed(file: IO[bytes], where: object) -> Streamed:
-    """Keep the file open while this is used, and make one pass at a time."""
+    """Keep the file open while this is used."""
     with _explained(where):
-        about, columns, traces = _opened_up(file, where)
+        about, columns, unread = _opened_up(file, where)
     counts = Counter(column.channel.device for column in columns)
+    held = defaultdict[str, list[Trace]](list)
 
-    def begin() -> TracesOf:
-        unread, held = traces(), defaultdict[str, list[Trace]](list)
-
-        def traces_of(device: str) -> list[Trace]:
-            with _explained(where):
-                while len(held[device]) < counts[device]:
-                    trace = next(unread)
-                    held[trace.channel.device].append(trace)
-            return held.pop(device)
-
-        return traces_of
+    def traces_of(device: str) -> list[Trace]:
+        with _explained(where):
+            while len(held[device]) < counts[device]:
+                trace = next(unread)
+                held[trace.channel.device].append(trace)
+        return held.pop(device)
 
     simulated = any(column.simulated for column in columns)
-    return Streamed(lambda: about, begin, in_order(about.run, list(counts)), simulated)
+    return Streamed(lambda: about, traces_of, in_order(about.run, list(counts)), simulated)
 
 
 @contextmanager
@@ -204,10 +191,11 @@ def read(path: Path, zone: tzinfo | None = None) -> list[Recording]:
     for file in _bundles(path):
         try:
             with _opened(file) as stream:
-                data = _at_most(stream, _MOST_FILE_BYTES)
+                recording = decode(stream, file)
+                stream.seek(-_DIGEST_BYTES, os.SEEK_END)
+                digest = stream.read()
         except (OSError, EOFError, zlib.error) as error:
             raise InputError(f"{file} cannot be read ({error}); copy it again") from None
-        recording, digest = decode(data, file), data[-_DIGEST_BYTES:]
         other, its_digest, _ = runs.setdefault(recording.run.id, (file, digest, recording))
         if its_digest != digest:
             raise InputError(
@@ -216,10 +204,8 @@ def read(path: Path, zone: tzinfo | None = None) -> list[Recording]:
     return sorted((recording for *_, recording in runs.values()), key=lambda each: each.run.span)
 
 
-def _opened_up(
-    file: IO[bytes], where: object
-) -> tuple[Recording, list[_Column], Callable[[], Iterator[Trace]]]:
-    """All but its traces, and what starts to read those."""
+def _opened_up(file: IO[bytes], where: object) -> tuple[Recording, list[_Column], Iterator[Trace]]:
+    """All but its traces, and those as they are read."""
     if (end := file.seek(0, os.SEEK_END) - _DIGEST_BYTES) < _HEAD.size:
         raise CodecError("it is cut off")
     file.seek(0)
@@ -232,26 +218,18 @@ def _opened_up(
             f" version {VERSION}; upgrade joulemesh"
         )
     digest = hashlib.sha256()
-    for piece in _pieces(file, 0, end):
+    for piece in _pieces(file, 0, min(end, _MOST_FILE_BYTES)):
         digest.update(piece)
-    if digest.digest() != file.read():
+    if digest.digest() != file.read(_DIGEST_BYTES):
         raise CodecError("its checksum does not match, so it is cut off or was changed")
     if length > _MOST_DESCRIPTION_BYTES:
         raise CodecError(f"it announces a description of {length:,} bytes")
-    told = msgspec.json.decode(
-        _Inflater(_pieces(file, _HEAD.size, end)).take(length), type=_Description
-    )
+    body = _Inflater(_pieces(file, _HEAD.size, end))
+    told = msgspec.json.decode(body.take(length), type=_Description)
     _check(told)
-
-    def traces() -> Iterator[Trace]:
-        body = _Inflater(_pieces(file, _HEAD.size, end))
-        body.take(length)
-        yield from (_trace(column, body) for column in told.traces)
-        body.finish()
-
     findings = told.findings if told.own_words else source_problems.withheld(told.findings)
     about = Recording(told.run, [], told.roles, told.clocks, findings, told.complete)
-    return about, told.traces, traces
+    return about, told.traces, _traces(told.traces, body)
 
 
 def _pieces(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
@@ -281,13 +259,15 @@ def _check(told: _Description) -> None:
         layouts.check_layout(layout)
 
 
-def _trace(column: _Column, body: "_Inflater") -> Trace:
-    stamps = np.cumsum(_integers(body.take(8 * column.readings)))
-    values = _integers(body.take(8 * column.readings)).view(np.float64)
-    in_range = (stamps > -STAMP_LIMIT_NS) & (stamps < STAMP_LIMIT_NS)
-    if not ((np.abs(values) <= limits.LARGEST).all() and in_range.all()):
-        raise CodecError(f"the channel {column.channel.name[:80]!r} has impossible readings")
-    return Trace(column.channel, stamps, values, column.source, column.interval_s, column.simulated)
+def _traces(columns: list[_Column], body: "_Inflater") -> Iterator[Trace]:
+    for each in columns:
+        stamps = np.cumsum(_integers(body.take(8 * each.readings)))
+        values = _integers(body.take(8 * each.readings)).view(np.float64)
+        in_range = (stamps > -STAMP_LIMIT_NS) & (stamps < STAMP_LIMIT_NS)
+        if not ((np.abs(values) <= limits.LARGEST).all() and in_range.all()):
+            raise CodecError(f"the channel {each.channel.name[:80]!r} has impossible readings")
+        yield Trace(each.channel, stamps, values, each.source, each.interval_s, each.simulated)
+    body.finish()
 
 
 def _planes(integers: Stamps) -> bytes:
@@ -342,14 +322,7 @@ def _is_bundle(path: Path) -> bool:
         return path.suffix == SUFFIX
 
 
-def _opened(path: Path) -> io.BufferedIOBase:
+def _opened(path: Path) -> IO[bytes]:
     with path.open("rb") as file:
         zipped = file.read(2) == b"\x1f\x8b"
-    return gzip.open(path) if zipped else path.open("rb")
-
-
-def _at_most(stream: io.BufferedIOBase, limit: int) -> bytes:
-    data = io.BytesIO()
-    while data.tell() <= limit and (piece := stream.read(1 << 20)):
-        data.write(piece)
-    return data.getvalue()
+    return cast(IO[bytes], gzip.open(path)) if zipped else path.open("rb")

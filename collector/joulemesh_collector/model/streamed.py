@@ -17,8 +17,7 @@ TracesOf = Callable[[str], Sequence[Trace]]
 class Streamed:
     about: Callable[[], Recording]
     """All but the traces. What was amiss with those is among its findings once they are read."""
-    begin: Callable[[], TracesOf]
-    """Starts a pass over the devices."""
+    traces_of: TracesOf
     devices: Sequence[str]
     """In the order in which the analysis asks for them."""
     simulated: bool
@@ -28,12 +27,11 @@ class Streamed:
         held = grouped(recording.traces, lambda trace: trace.channel.device)
         about, devices = replace(recording, traces=[]), in_order(recording.run, list(held))
         simulated = any(trace.simulated for trace in recording.traces)
-        return cls(lambda: about, lambda: held.__getitem__, devices, simulated)
+        return cls(lambda: about, held.__getitem__, devices, simulated)
 
     def traces(self) -> Iterator[Trace]:
-        traces_of = self.begin()
         for device in self.devices:
-            yield from traces_of(device)
+            yield from self.traces_of(device)
 
     def whole(self) -> Recording:
         traces = list(self.traces())

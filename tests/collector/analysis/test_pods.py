@@ -1,5 +1,6 @@
 """A run of pods is charged for their time on each node, their GPUs and their tokens."""
 
+import io
 from dataclasses import replace
 
 import numpy as np
@@ -170,5 +171,6 @@ def test_stays_survive_marks_and_a_bundle():
     made = recording(*node(), stays=stays)
     placed = [(mark.at_ns, mark) for mark in marks.to_marks(made.run)]
     assert marks.from_marks(placed * 2, ns(200)).stays == stays
-    shifted = bundle.in_unix_time(type(made)(made.run, made.traces, wall_shift_ns=ns(0) // 9))
+    packed = bundle.encode(type(made)(made.run, made.traces, wall_shift_ns=ns(0) // 9))
+    shifted = bundle.decode(io.BytesIO(packed), "it")
     assert report_run(shifted).energy.total_j == pytest.approx(90_000)

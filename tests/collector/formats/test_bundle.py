@@ -89,13 +89,12 @@ def test_analyze_gives_the_same_report(live, tmp_path, name, pack):
         assert document(build_report(load(request))) == document(build_report([live]))
 
 
-def test_it_is_read_device_by_device_in_any_order_and_more_than_once(live):
-    streamed = bundle.streamed(io.BytesIO(bundle.encode(live)), "it")
+def test_it_is_read_device_by_device_in_any_order(live):
     for order in (list, reversed):
-        traces_of = streamed.begin()
+        streamed = bundle.streamed(io.BytesIO(bundle.encode(live)), "it")
         for device in order(streamed.devices):
             written = [each for each in live.traces if each.channel.device == device]
-            assert [(t.channel, t.values.tolist()) for t in traces_of(device)] == [
+            assert [(t.channel, t.values.tolist()) for t in streamed.traces_of(device)] == [
                 (t.channel, t.values.tolist()) for t in written
             ]
     assert {each.channel.device for each in live.traces} <= set(streamed.devices)

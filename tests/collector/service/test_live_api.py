@@ -140,7 +140,8 @@ def test_every_operation_answers_as_its_valid_description_says(api):
     assert edited["labels"] == labelled["labels"]
     table = api.ask(RUNS + "/{run}/report", "format=csv", run=run).decode()
     assert "'=described" in list(csv.reader(io.StringIO(table)))[1]
-    assert bundle.decode(api.ask(RUNS + "/{run}/bundle", run=run), "it").run.id == run
+    packed = io.BytesIO(api.ask(RUNS + "/{run}/bundle", run=run))
+    assert bundle.decode(packed, "it").run.id == run
     assert api.raw(f"{RUNS}/{run}/report?format=html")[1]["Content-Disposition"] == "attachment"
     assert "format" in api.ask(RUNS + "/{run}/report", "format=pdf", run=run, status=400)["error"]
     api.ask(RUNS + "/{run}/bundle", run="nothing", status=404)

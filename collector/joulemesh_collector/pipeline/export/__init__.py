@@ -4,18 +4,13 @@ import shutil
 import tempfile
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
-from typing import Protocol
 
 from joulemesh_collector.formats import bundle
 from joulemesh_collector.model.export import ExportedRun
 from joulemesh_collector.model.streamed import Streamed
 from joulemesh_collector.pipeline.export.folder import Staging, plain_name
 
-
-class Exporter(Protocol):
-    def __call__(
-        self, recordings: Iterable[Streamed], staging: Staging
-    ) -> Iterator[ExportedRun]: ...
+Exporter = Callable[[Iterable[Streamed], Staging], Iterator[ExportedRun]]
 
 
 def file_per_run(suffix: str, write: Callable[[Streamed, Path], None]) -> Exporter:

@@ -5,30 +5,32 @@ import itertools
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
 
-from joulemesh_collector.analysis.accounting import counted_power, nesting
+from joulemesh_collector.analysis.accounting import counted_power
 from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.report.accumulate import Tally
 from joulemesh_collector.analysis.report.build import report_tally
-from joulemesh_collector.analysis.report.devices import accounts_by_family
+from joulemesh_collector.analysis.report.devices import of_run
 from joulemesh_collector.analysis.uncertainty.accuracy import accuracy_of
 from joulemesh_collector.formats import text
 from joulemesh_collector.formats.mlperf.training import power_log_writer as writer
 from joulemesh_collector.model.export import ExportedDevice, ExportedRun, Submitted
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.report import RunReport
-from joulemesh_collector.model.run import PERFORMANCE, Window
+from joulemesh_collector.model.run import PERFORMANCE, Run, Window
 from joulemesh_collector.model.streamed import Streamed
 from joulemesh_collector.pipeline.export.folder import Staging
 from joulemesh_collector.pipeline.export.result_log import Logged, logged
 from joulemesh_collector.render.disclosure import disclosure
 from joulemesh_proto import nodeset
+from joulemesh_proto.channels import Role
 from joulemesh_proto.errors import InputError
 
 # The summarizer takes result_*.txt, and cuts the name at its first dot to find the power logs.
@@ -80,16 +82,19 @@ class TrainingExport:
     def _one(
         self, run: Logged, streamed: Streamed, stem: str, staging: Staging
     ) -> tuple[ExportedRun, Submitted]:
-        recording, tally = run.recording, Tally(run.recording, streamed.begin())
+        recording = run.recording
+        folder = staging.claim(f"power/{stem}")
+        folder.mkdir()
+        logs = _PowerLogs(run, folder, simulated=streamed.simulated)
+        tally = Tally(recording, streamed.traces_of, watcher=logs.write)
         report = report_tally(replace(streamed.about(), run=recording.run), tally)
-        accounts = [each.as_metered() for each in tally.phases[PERFORMANCE].accounts.values()]
-        placed = _placed(accounts)
-        if not any(account.counted and kind == "node" for account, _, kind in placed):
+        devices = logs.devices
+        if not any(device.meters for device in _nodes(devices)):
             raise InputError(
                 f"no node of the run {report.name!r} was metered, so there is nothing to export;"
                 f" `joulemesh report {report.id}` says why"
             )
-        objections = _objections(run, report, accounts, placed)
+        objections = _objections(run, report, tally.phases[PERFORMANCE].accounts.values(), devices)
         if objections and not self.force:
             raise InputError(
                 f"the run {report.name!r} is not fit to submit: {'; '.join(objections)}. See"
@@ -98,9 +103,6 @@ class TrainingExport:
         copy = run.log.text.encode(errors="replace")
         if not _is_there(staging.out / f"{stem}.txt", run.log.text):
             staging.claim(f"{stem}.txt", _is_copy).write_bytes(copy)
-        folder = staging.claim(f"power/{stem}")
-        folder.mkdir()
-        devices = list(_write_logs(run, streamed, folder, simulated=report.simulated))
         submitted = Submitted(
             log=f"{stem}.txt",
             log_sha256=hashlib.sha256(copy).hexdigest(),
@@ -128,60 +130,60 @@ class TrainingExport:
         return exported, submitted
 
 
-_Placed = tuple[Account, list[Account], str | None]
-"""A device that counts, those inside it, and how the name of its log begins, if it gets one."""
+class _PowerLogs:
+    """Writes the log of each device that counts, while the analysis still has its readings."""
 
+    def __init__(self, run: Logged, folder: Path, *, simulated: bool) -> None:
+        self.devices: list[ExportedDevice] = []
+        self._run, self._folder = run, folder
+        self._members = run.recording.run.members()
+        self._inside = grouped(self._members, lambda name: self._members[name].within)
+        self._numbers = {"node": itertools.count(), "sw": itertools.count()}
+        self._about: dict[str, object] = {"disclosure": f"../{folder.name}.md"}
+        self._about |= {"simulated": True} if simulated else {}
 
-def _placed(accounts: Sequence[Account]) -> list[_Placed]:
-    inside = nesting.contents(accounts)
-
-    def below(outer: Account) -> list[Account]:
-        return [a for inner in inside.get(outer.device.name, ()) for a in (inner, *below(inner))]
-
-    def kind(account: Account) -> str | None:
+    def write(self, run: Run, corrected: Account, _: Sequence[Span]) -> None:
+        account, name = corrected.as_metered(), corrected.device.name
+        if not (account.counts and account.metered):
+            return
+        (span,), holds = counted_power.spans_of(run.performance, run), self._below(name)
         # A rack goes by what it holds. One that says nothing of that is taken to hold nodes.
-        roles = {each.device.role for each in (account, *below(account))} - {"rack"} or {"node"}
-        return "node" if "node" in roles else "sw" if "switch" in roles else None
+        roles = set(map(self._role, (name, *holds))) - {"rack"} or {"node"}
+        kind = "node" if "node" in roles else "sw" if "switch" in roles else None
+        file = f"{kind}_{next(self._numbers[kind])}.txt" if kind else None
+        self.devices.append(device := _described(account, holds, file, span))
+        if file:
+            lines, about = _node_log if kind == "node" else _switch_log, {"device": name}
+            with (self._folder / file).open("w", encoding="ascii") as log:
+                log.writelines(lines(account, device, span, self._run.window, about | self._about))
 
-    return [(a, below(a), kind(a)) for a in accounts if a.counts and a.metered]
+    def _below(self, outer: str) -> list[str]:
+        return [each for inner in self._inside[outer] for each in (inner, *self._below(inner))]
+
+    def _role(self, name: str) -> Role:
+        return of_run(self._run.recording, self._members[name], ()).role
 
 
-def _write_logs(
-    run: Logged, streamed: Streamed, folder: Path, *, simulated: bool
-) -> Iterator[ExportedDevice]:
-    timed = run.recording.run
-    (span,) = counted_power.spans_of(timed.performance, timed)
-    numbers = {"node": itertools.count(), "sw": itertools.count()}
-    for family in accounts_by_family(run.recording, streamed.begin()):
-        for account, holds, kind in _placed([each.as_metered() for each in family]):
-            file = f"{kind}_{next(numbers[kind])}.txt" if kind else None
-            device = _described(account, holds, file, span)
-            about: dict[str, object] = {"device": device.name, "disclosure": f"../{folder.name}.md"}
-            about |= {"simulated": True} if simulated else {}
-            if file:
-                lines = _node_log if kind == "node" else _switch_log
-                with (folder / file).open("w", encoding="ascii") as log:
-                    log.writelines(lines(account, device, span, run.window, about))
-            yield device
+def _nodes(devices: Sequence[ExportedDevice]) -> list[ExportedDevice]:
+    """Those that have a node's log."""
+    return [device for device in devices if device.file and device.file.startswith("node")]
 
 
 def _objections(
-    run: Logged, report: RunReport, accounts: Sequence[Account], placed: Sequence[_Placed]
+    run: Logged, report: RunReport, accounts: Collection[Account], devices: Sequence[ExportedDevice]
 ) -> list[str]:
     found = []
     nodes = sum(account.device.role == "node" for account in accounts)
-    unlisted = any(account.device.role == "rack" and not holds for account, holds, _ in placed)
+    unlisted = any(device.role == "rack" and not device.holds for device in devices)
     if in_part := [a.device.name for a in accounts if a.counts and not a.whole]:
         found.append(f"it is partial, since no meter encloses {nodeset.fold(in_part)}")
     elif (stated := run.result.nodes or 0) > nodes and not unlisted:
         found.append(f"it is partial, with {nodes} of the {stated} nodes that its log states")
     elif report.energy is None or report.energy.boundary != "system":
         found.append("it is partial")
-    if rated := [a.device.name for a, _, kind in placed if kind == "node" and a.declared_j]:
+    if rated := [device.name for device in _nodes(devices) if device.declared]:
         found.append(f"the power of {nodeset.fold(rated)} is declared, and nodes must be measured")
-    if unseen := [
-        a.device.name for a, _, k in placed if k == "node" and a.counted and not a.coverage
-    ]:
+    if unseen := [each.name for each in _nodes(devices) if each.meters and not each.coverage]:
         found.append(f"the readings of {nodeset.fold(unseen)} miss the run")
     logged_s = (run.window[1] - run.window[0]) / 1e9
     if abs(logged_s - report.duration_s) > _MOST_STRETCH * report.duration_s:
@@ -218,9 +220,7 @@ def _is_copy(log: Path) -> bool:
     return hashlib.sha256(log.read_bytes()).hexdigest().encode() in disclosed.read_bytes()
 
 
-def _described(
-    account: Account, holds: list[Account], file: str | None, span: Span
-) -> ExportedDevice:
+def _described(account: Account, holds: list[str], file: str | None, span: Span) -> ExportedDevice:
     device, series, dc_j = account.device, counted_power.series_of(account), account.dc_j
     accuracy = max((accuracy_of(meter, device.spec) for meter in account.counted), default=None)
     converted = dc_j is not None and dc_j != account.energy_j
@@ -229,7 +229,7 @@ def _described(
         name=device.name,
         role=device.role,
         file=file,
-        holds=[each.device.name for each in holds],
+        holds=holds,
         boundary=account.boundary,
         meters=[
             f"{each.trace.source or 'a file'}: {each.channel.name} ({each.channel.kind}"
@@ -293,7 +293,7 @@ def _rounded(refresh_s: float | None) -> float | None:
 
 def _notes(devices: Sequence[ExportedDevice], duration_s: float) -> Iterator[str]:
     written = [device for device in devices if device.file]
-    nodes = [device for device in written if device.step_s and not device.declared]
+    nodes = [device for device in _nodes(devices) if not device.declared]
     remarks = {
         "{} gave less than the one new reading a second that MLPerf asks for.": [
             d for d in nodes if (_rounded(d.refresh_s) or math.inf) > _LONGEST_STEP_S

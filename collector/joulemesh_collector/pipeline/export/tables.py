@@ -115,7 +115,7 @@ def _rows(streamed: Streamed) -> Iterator[_Rows]:
     about = streamed.about()
     run = about.run
     starts, phase_names = _stretches(run)
-    for account in chain.from_iterable(accounts_by_family(about, streamed.begin())):
+    for account in chain.from_iterable(accounts_by_family(about, streamed.traces_of)):
         in_total = counted_power.series_of(account) if account.counts else []
         for series in account.device.series:
             trace, channel = series.trace, series.channel

@@ -92,10 +92,12 @@ class Loading:
     def streamed(self) -> Streamed:
         run, readers = self.about.run, self._readers
         devices = in_order(run, [name for supplier in self.found for name in supplier.devices])
-        layouts = (layout for supplier in self.found for layout in supplier.layouts.values())
+        every = (layout for supplier in self.found for layout in supplier.layouts.values())
+        own = set(devices)
+        layouts = (each for each in every if any(device.name in own for device in each.devices))
         return Streamed(
             about=self._with_findings,
-            begin=lambda: energy.Readings(readers, devices, run.span).traces,
+            traces_of=energy.Readings(readers, devices, run.span).traces,
             devices=devices,
             simulated=any(layout.simulated and layout.channels for layout in layouts),
         )
