@@ -17,7 +17,6 @@ from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.report.accumulate import Tally
 from joulemesh_collector.analysis.report.build import report_tally
-from joulemesh_collector.analysis.report.devices import of_run
 from joulemesh_collector.analysis.uncertainty.accuracy import accuracy_of
 from joulemesh_collector.formats import text
 from joulemesh_collector.formats.mlperf.training import power_log_writer as writer
@@ -161,7 +160,7 @@ class _PowerLogs:
         return [each for inner in self._inside[outer] for each in (inner, *self._below(inner))]
 
     def _role(self, name: str) -> Role:
-        return of_run(self._run.recording, self._members[name], ()).role
+        return self._members[name].spec.role or self._run.recording.roles.get(name) or "node"
 
 
 def _nodes(devices: Sequence[ExportedDevice]) -> list[ExportedDevice]:
