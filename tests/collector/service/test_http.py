@@ -3,6 +3,8 @@
 import asyncio
 import http.client
 import json
+import logging
+import multiprocessing
 import socket
 import ssl
 from contextlib import closing
@@ -17,6 +19,7 @@ from joulemesh_collector.service.server import running_collector
 from joulemesh_proto import limits
 from peers.needs import free_port
 from peers.servers.cluster import Cluster, joulemesh, write_toml
+from peers.servers.delivery import collector, until
 
 RUNS = "/api/v1/runs"
 JSON = {"Content-Type": "application/json"}
@@ -188,6 +191,19 @@ def test_silent_connections_are_dropped_and_make_room_for_new_ones(tmp_path, mon
                 writer.close()
 
     asyncio.run(check())
+
+
+def test_stopping_while_a_report_waits_logs_no_error(tmp_path, caplog):
+    port, others = free_port(), set(multiprocessing.active_children())
+    with socket.socket() as client:
+        with collector(tmp_path, http=f"127.0.0.1:{port}"):
+            ask(port, RUNS, NEW)
+            client.connect(("127.0.0.1", port))
+            client.sendall(f"GET {RUNS}/train/report?wait_s=600 HTTP/1.1\r\n".encode())
+            client.sendall(b"Host: localhost\r\n\r\n")
+            until(lambda: set(multiprocessing.active_children()) - others)
+        assert client.recv(1) == b""
+    assert [each.getMessage() for each in caplog.records if each.levelno >= logging.ERROR] == []
 
 
 @pytest.mark.slow

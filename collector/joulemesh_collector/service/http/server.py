@@ -2,13 +2,14 @@
 
 import asyncio
 import logging
+import socket
 import ssl
 from collections.abc import AsyncIterator, Iterator
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import Any
 
 import uvicorn
-from starlette.types import ASGIApp
+from starlette.types import ASGIApp, Receive, Scope, Send
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from joulemesh_collector.service.auth.access import Access
@@ -34,9 +35,16 @@ async def serving_http(
     host, port = transport.split_address(address, _DEFAULT_PORT)
     hosts = Hosts([host, *config.http_hosts], loopback=transport.is_loopback(host))
     throttled = Throttle(app, access, by_user=access.goes_by_user(address))
+    # A page that rebinds a name has no token, and TLS refuses it before any certificate is shown.
+    guarded = Guard(throttled, None if access.required else hosts)
+
+    async def until_stopped(scope: Scope, receive: Receive, send: Send) -> None:
+        """uvicorn takes a request that is cancelled for a crash."""
+        with suppress(asyncio.CancelledError):
+            await guarded(scope, receive, send)
+
     options = uvicorn.Config(
-        # A page that rebinds a name has no token, and TLS refuses it before any certificate is shown.
-        Guard(throttled, None if access.required else hosts),
+        until_stopped,
         http=_Connection,
         ws="none",
         lifespan="off",
@@ -59,8 +67,6 @@ async def serving_http(
             yield
         finally:
             server.should_exit = True
-            for connection in list(server.server_state.connections):
-                connection.transport.abort()
             await serving
 
 
@@ -69,6 +75,14 @@ class _Server(uvicorn.Server):
     def capture_signals(self) -> Iterator[None]:
         """The collector handles them."""
         yield
+
+    async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+        """It waits for no request, since a report may wait ten minutes for its devices."""
+        for connection in list(self.server_state.connections):
+            connection.transport.abort()
+        for request in self.server_state.tasks:
+            request.cancel()
+        await super().shutdown(sockets)
 
 
 class _Connection(H11Protocol):
