@@ -42,9 +42,9 @@ def usage(family: list[psutil.Process]) -> dict[str, float]:
 
 def report_a_run(backend: RemoteBackend) -> bool:
     opened = marks_pb2.RunOpened(name="soak", devices=NODES)
-    run = backend.start(runs_pb2.StartRunRequest(run=opened))
+    run = backend.change(runs_pb2.StartRunRequest(run=opened))
     time.sleep(0.1)
-    backend.stop(runs_pb2.StopRunRequest(run=run.id))
+    backend.change(runs_pb2.StopRunRequest(run=run.id))
     return backend.report(runs_pb2.GetReportRequest(runs=[run.id], wait_s=30)).runs[0].complete
 
 

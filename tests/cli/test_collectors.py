@@ -52,7 +52,7 @@ def read_into_sqlite(stack, folder, curves):
     def joules(start_s, end_s):
         edges = {"start_ns": round(start_s * 1e9), "end_ns": round(end_s * 1e9)}
         with closing(LocalBackend(folder)) as backend:
-            backend.add(runs_pb2.AddRunRequest(run={"name": "job", "devices": curves}, **edges))
+            backend.change(runs_pb2.AddRunRequest(run={"name": "job", "devices": curves}, **edges))
             [run] = backend.report(runs_pb2.GetReportRequest(wait_s=30)).runs
         assert run.complete
         return {device.name: device.energy_j for device in run.devices}
@@ -86,14 +86,14 @@ def test_a_run_outlives_a_collector_and_a_replica_but_not_a_shard(tmp_path):
         # The run is opened by the collector that dies, whose wall clock is an hour ahead.
         with site.backend(1) as backend:
             job = runs_pb2.StartRunRequest(run={"name": "job", "devices": names})
-            opening = timed(backend.start, job)
+            opening = timed(backend.change, job)
         assert delivers_each_once(numbers)
         site.running[1].stop(signal.SIGKILL)
         house.shards[0][0].kill()
         agents[0].await_log(f"the collector at {site.addresses[1]}")
         assert delivers_each_once(numbers)
         with site.backend(0, 1) as backend:
-            ending = timed(backend.stop, runs_pb2.StopRunRequest(run="job"))
+            ending = timed(backend.change, runs_pb2.StopRunRequest(run="job"))
 
         asked = ("report", "job", "--collector", f"{site.addresses[1]},{site.addresses[2]}")
         [run] = site.json(*asked, "--wait", "40s")["runs"]

@@ -39,7 +39,7 @@ def _of_runs(request: dict[str, Any]) -> bytes:
     options = selection.change if editing else selection.listing
     asked, place = read(request["words"], asked=options, place=common.stored_place)
     with place.open(existing=editing) as backend:
-        return runs_json([backend.edit(asked)] if editing else backend.runs(asked))
+        return runs_json([backend.change(asked)] if editing else backend.runs(asked))
 
 
 def _of_files(request: dict[str, Any]) -> bytes:

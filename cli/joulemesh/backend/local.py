@@ -15,7 +15,7 @@ from joulemesh_collector.pipeline.clocks.timebase import Line, LineTime
 from joulemesh_collector.pipeline.query import requested, results, stored
 from joulemesh_collector.pipeline.runs import selection
 from joulemesh_collector.pipeline.runs.importing import ImportBacklog
-from joulemesh_collector.pipeline.runs.run_registry import RunBook
+from joulemesh_collector.pipeline.runs.run_registry import Change, RunBook
 from joulemesh_collector.pipeline.storage.sink import StoreSink
 from joulemesh_collector.pipeline.usage import query as usage
 from joulemesh_collector.store import Location, open_store
@@ -47,10 +47,6 @@ class LocalBackend:
         return Line(self._store)
 
     @cached_property
-    def _book(self) -> RunBook:
-        return RunBook(self._store, self._line)
-
-    @cached_property
     def _reading_line(self) -> Line:
         """Reading needs no room in the store, and adds no clock to those of a cluster's collectors."""
         with suppress(StoreError):
@@ -58,32 +54,19 @@ class LocalBackend:
                 return self._line
         return _Onlooker(self._store)
 
-    def start(self, request: runs_pb2.StartRunRequest) -> runs_pb2.RunInfo:
-        return self._book.start(request, self._line.now_ns())
+    @cached_property
+    def _book(self) -> RunBook:
+        return RunBook(self._store, self._reading_line)
 
-    def stop(self, request: runs_pb2.StopRunRequest) -> runs_pb2.RunInfo:
-        return self._book.stop(request, self._line.now_ns())
-
-    def add(self, request: runs_pb2.AddRunRequest) -> runs_pb2.RunInfo:
-        return self._book.add(request)
-
-    def mark(self, request: runs_pb2.MarkRunRequest) -> runs_pb2.RunInfo:
-        return self._book.mark(request, self._line.now_ns())
+    def change(self, request: Change) -> runs_pb2.RunInfo:
+        line = self._reading_line if isinstance(request, runs_pb2.EditRunRequest) else self._line
+        return RunBook(self._store, line).change(request, line.now_ns())
 
     def node_clock(self, request: runs_pb2.GetNodeClockRequest) -> runs_pb2.GetNodeClockResponse:
-        return self._book.node_clock(request)
-
-    def add_log(self, request: runs_pb2.AddLogRequest) -> runs_pb2.RunInfo:
-        return self._book.add_log(request)
-
-    def edit(self, request: runs_pb2.EditRunRequest) -> runs_pb2.RunInfo:
-        return RunBook(self._store, self._reading_line).edit(request)
-
-    def delete(self, run: str, *more: str) -> runs_pb2.RunInfo:
-        return self._book.delete(run, more)
+        return RunBook(self._store, self._line).node_clock(request)
 
     def runs(self, request: runs_pb2.ListRunsRequest) -> list[runs_pb2.RunInfo]:
-        runs = selection.page(self._store, RunBook(self._store, self._reading_line), request)
+        runs = selection.page(self._store, self._book, request)
         now_ns = self._reading_line.now_ns()
         runs = results.with_totals(self._store, runs, now_ns) if request.energy else runs
         return selection.ranked(runs, request)
@@ -93,7 +76,7 @@ class LocalBackend:
 
     def usage(self, request: runs_pb2.GetUsageRequest) -> Usage:
         store, now_ns = self._store, self._reading_line.now_ns()
-        request = usage.resolve(store, RunBook(store, self._reading_line), request)
+        request = usage.resolve(store, self._book, request)
         if last := usage.last_moment(store, request, now_ns):
             self._delivered(last)
         return usage.usage(store, request, now_ns)
@@ -103,12 +86,10 @@ class LocalBackend:
         return stored.recordings(self._store, *self._delivered(request))
 
     def calibrate(self, request: runs_pb2.CalibrateRequest) -> Comparison:
-        request = RunBook(self._store, self._reading_line).resolve_loads(request)
-        runs = runs_pb2.GetReportRequest(runs=request.runs, wait_s=request.wait_s)
-        _, now_ns = self._delivered(runs)
         from joulemesh_collector.pipeline.runs import calibration
 
-        return calibration.of_runs(self._store, request, now_ns)
+        loads = runs_pb2.GetReportRequest(runs=request.runs, wait_s=request.wait_s)
+        return calibration.of_runs(self._store, request, *self._delivered(loads))
 
     def deliver(self, backlog: ImportBacklog) -> None:
         sink = StoreSink(self._store, backlog.origin)
@@ -125,7 +106,7 @@ class LocalBackend:
     ) -> tuple[runs_pb2.GetReportRequest, int]:
         """The request resolved, and when it came, once its devices have delivered."""
         store, line = self._store, self._reading_line
-        request, now_ns = requested.resolve(store, RunBook(store, line), request), line.now_ns()
+        request, now_ns = requested.resolve(store, self._book, request), line.now_ns()
         served = not isinstance(self._location, Path) or is_served(self._location)
         deadline = time.monotonic() + (request.wait_s if served else 0)
         while time.monotonic() < deadline and results.awaited_devices(store, request, now_ns):

@@ -5,7 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, TypeVar, cast
 
 import grpc
 import msgspec
@@ -24,6 +24,7 @@ from joulemesh_proto.v1 import live_pb2, live_pb2_grpc, runs_pb2, runs_pb2_grpc
 if TYPE_CHECKING:
     from joulemesh_collector.model.streamed import Streamed
     from joulemesh_collector.pipeline.runs.importing import ImportBacklog
+    from joulemesh_collector.pipeline.runs.run_registry import Change
 
 T = TypeVar("T")
 
@@ -79,8 +80,13 @@ class RemoteBackend:
         self._collectors = [_Collector(each, secrets) for each in collectors.split(addresses)]
         random.shuffle(self._collectors)
 
-    def start(self, request: runs_pb2.StartRunRequest) -> runs_pb2.RunInfo:
-        return self._once(lambda to: to.runs.StartRun(request, timeout=_CALL_S)).run
+    def change(self, request: "Change") -> runs_pb2.RunInfo:
+        if isinstance(request, runs_pb2.StopRunRequest):
+            return self.stop(request)
+        method = request.DESCRIPTOR.name.removesuffix("Request")
+        limit_s = _REPORT_S if method == "DeleteRun" else _CALL_S
+        response = self._once(lambda to: getattr(to.runs, method)(request, timeout=limit_s))
+        return cast(runs_pb2.RunInfo, response.run)
 
     def stop(
         self, request: runs_pb2.StopRunRequest, ended_ns: int | None = None
@@ -93,12 +99,6 @@ class RemoteBackend:
 
         # A run that is closed twice is closed, but its work would be added twice.
         return (self._once if request.work else self._any)(call).run
-
-    def add(self, request: runs_pb2.AddRunRequest) -> runs_pb2.RunInfo:
-        return self._once(lambda to: to.runs.AddRun(request, timeout=_CALL_S)).run
-
-    def mark(self, request: runs_pb2.MarkRunRequest) -> runs_pb2.RunInfo:
-        return self._once(lambda to: to.runs.MarkRun(request, timeout=_CALL_S)).run
 
     def add_marks(self, request: runs_pb2.AddMarksRequest) -> runs_pb2.AddMarksResponse:
         return self._any(lambda to: to.runs.AddMarks(request, timeout=_HEALTH_S))
@@ -117,16 +117,6 @@ class RemoteBackend:
 
     def node_clock(self, request: runs_pb2.GetNodeClockRequest) -> runs_pb2.GetNodeClockResponse:
         return self._any(lambda to: to.runs.GetNodeClock(request, timeout=_CALL_S))
-
-    def add_log(self, request: runs_pb2.AddLogRequest) -> runs_pb2.RunInfo:
-        return self._once(lambda to: to.runs.AddLog(request, timeout=_CALL_S)).run
-
-    def edit(self, request: runs_pb2.EditRunRequest) -> runs_pb2.RunInfo:
-        return self._once(lambda to: to.runs.EditRun(request, timeout=_CALL_S)).run
-
-    def delete(self, run: str, *more: str) -> runs_pb2.RunInfo:
-        request = runs_pb2.DeleteRunRequest(run=run, more=more)
-        return self._once(lambda to: to.runs.DeleteRun(request, timeout=_REPORT_S)).run
 
     def runs(self, request: runs_pb2.ListRunsRequest) -> list[runs_pb2.RunInfo]:
         limit_s = _CALL_S if request.limit else _REPORT_S

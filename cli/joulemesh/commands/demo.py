@@ -141,7 +141,7 @@ def _run(
     backend: Backend, devices: list[str], seconds: float, labels: dict[str, str]
 ) -> runs_pb2.RunInfo:
     opened = marks_pb2.RunOpened(name="demo", devices=devices, labels=labels)
-    run_id = backend.start(runs_pb2.StartRunRequest(run=opened)).id
+    run_id = backend.change(runs_pb2.StartRunRequest(run=opened)).id
     time.sleep(seconds)
     work = {"tokens": round(_TOKENS_PER_S * seconds)}
-    return backend.stop(runs_pb2.StopRunRequest(run=run_id, work=work))
+    return backend.change(runs_pb2.StopRunRequest(run=run_id, work=work))

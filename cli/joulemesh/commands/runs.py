@@ -78,7 +78,7 @@ def start(
         run=common.with_factors_of(opened, time.time_ns()), work=work
     )
     with place.open() as backend:
-        _done("started", output, backend.start(request))
+        _done("started", output, backend.change(request))
     if not (place.collector or place.store) and not is_served(place.folder):
         say(
             f"warning: no collector is storing readings in {place.folder}; name the cluster's with"
@@ -103,7 +103,7 @@ def stop(
         end_ns=None if end is None else parsing.unix_ns(end, "--end", None),
     )
     with place.open(existing=True) as backend:
-        _done("stopped", output, backend.stop(request))
+        _done("stopped", output, backend.change(request))
 
 
 @command.command()
@@ -150,7 +150,7 @@ def add(
         closed=marks_pb2.RunClosed(exit_status=exit_status),
     )
     with place.open() as backend:
-        _done("added", output, backend.add(request))
+        _done("added", output, backend.change(request))
 
 
 @command.command()
@@ -164,7 +164,7 @@ def phase(
     """Begin or end a phase of an open run now. The one called `performance` is the headline."""
     event = marks_pb2.PhaseEdge(name=phase, begins=edge == "begin")
     with place.open(existing=True) as backend:
-        info = backend.mark(runs_pb2.MarkRunRequest(run=run, phase=event))
+        info = backend.change(runs_pb2.MarkRunRequest(run=run, phase=event))
     output.result(runs_json([info]), lambda _: None)
 
 
@@ -176,7 +176,7 @@ def edit(
 ) -> None:
     """Change a run's name or labels. Its reports show that at once, and its energy stays."""
     with place.open(existing=True) as backend:
-        _done("edited", output, backend.edit(request))
+        _done("edited", output, backend.change(request))
 
 
 @command.command()
@@ -194,7 +194,9 @@ def delete(
     with place.open(existing=True) as backend:
         plain = selecting.is_plain(selection)
         if plain and len(selection.runs) == 1:
-            _done("deleted", output, backend.delete(selection.runs[0]))
+            _done(
+                "deleted", output, backend.change(runs_pb2.DeleteRunRequest(run=selection.runs[0]))
+            )
             return
         runs = []
         for run in selecting.find(backend, selection):
@@ -203,7 +205,8 @@ def delete(
             else:
                 say(f"warning: the run {run.name} ({run.id}) is open, and is left")
         if runs:
-            backend.delete(*(run.id for run in runs))
+            first, *more = (run.id for run in runs)
+            backend.change(runs_pb2.DeleteRunRequest(run=first, more=more))
         _done("deleted", output, *runs)
 
 

@@ -135,7 +135,7 @@ def release(
     with place.open(existing=True) as backend:
         runs = [run for run in selecting.find(backend, selection) if KEEP not in run.labels]
         for run in runs:
-            backend.edit(runs_pb2.EditRunRequest(run=run.id, labels={KEEP: "no"}))
+            backend.change(runs_pb2.EditRunRequest(run=run.id, labels={KEEP: "no"}))
     say(f"released {len(runs):,} run{'s' * (len(runs) != 1)}")
 
 

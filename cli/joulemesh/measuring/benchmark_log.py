@@ -46,7 +46,7 @@ class BenchmarkLog:
                 f"{self.path} holds {len(runs)} runs, but --work is about one; name one run's log"
             )
         return [
-            backend.add_log(
+            backend.change(
                 runs_pb2.AddLogRequest(
                     log=marks.log_read(self.node, run.phases, run.facts),
                     run=common.with_factors_of(
@@ -64,9 +64,9 @@ class BenchmarkLog:
             runs = self._of_command(backend, run_id)
             if len(runs) == 1:
                 log = marks.log_read(self.node, runs[0].phases, runs[0].facts, run_id)
-                return [backend.add_log(runs_pb2.AddLogRequest(log=log)).id]
+                return [backend.change(runs_pb2.AddLogRequest(log=log)).id]
             parts = [
-                backend.add_log(
+                backend.change(
                     runs_pb2.AddLogRequest(
                         log=marks.log_read(self.node, run.phases, run.facts, run_id),
                         run=_part(opened, run),
@@ -100,7 +100,7 @@ class BenchmarkLog:
         # A path need not be UTF-8.
         message = finding.message.encode(errors="replace").decode()
         facts = Facts(findings=(Finding(finding.code, finding.severity, message),))
-        backend.add_log(runs_pb2.AddLogRequest(log=marks.log_read(self.node, (), facts, run_id)))
+        backend.change(runs_pb2.AddLogRequest(log=marks.log_read(self.node, (), facts, run_id)))
 
 
 def _part(opened: marks_pb2.RunOpened, run: Run) -> marks_pb2.RunOpened:

@@ -41,7 +41,7 @@ class OnCluster(ToCollector, Measurement):
             request.alive.next_s = FIRST_SIGN_S
         try:
             with self.place.connect() as backend:
-                self.run_id, self.started = backend.start(request).id, True
+                self.run_id, self.started = backend.change(request).id, True
             if request.HasField("alive"):
                 self._keep_alive()
         except InputError:
@@ -71,7 +71,7 @@ class OnCluster(ToCollector, Measurement):
                 else:
                     add = runs_pb2.AddRunRequest(run=self._opened, work=work, closed=closed)
                     add.id, add.start_ns, add.end_ns = self.run_id, self._start_ns, end_ns
-                    run = backend.add(add)
+                    run = backend.change(add)
                     say(
                         "warning: the run's start and end are by this machine's wall clock, unchecked"
                     )

@@ -66,7 +66,7 @@ async def running_collector(config: CollectorConfig, location: Location) -> Asyn
             mirroring.check(config.influxdb, location)
 
         users = LocalUsers(marking, line)
-        gate = Gate(access, writing, users if access.goes_by_user(config.listen) else None)
+        gate = Gate(access, writing, users, by_user=access.goes_by_user(config.listen))
         server = grpc.aio.server(options=transport.SERVER_OPTIONS, interceptors=[gate])
         ingest = IngestService(writing, line)
         noting = marking

@@ -119,9 +119,9 @@ def test_an_edge_reaches_the_agents_of_a_peer_under_tls(tmp_path, addresses, ser
         closing(RemoteBackend(addresses[1], operator)) as backend,
     ):
         until(lambda: visited(tmp_path))
-        backend.start(JOB)
+        backend.change(JOB)
         until(lambda: len(visited(tmp_path)) > 1 and tied(tmp_path) == 2)
-        backend.stop(runs_pb2.StopRunRequest(run="job"))
+        backend.change(runs_pb2.StopRunRequest(run="job"))
         [run] = backend.report(runs_pb2.GetReportRequest(wait_s=20)).runs
     assert (run.complete, set(visited(tmp_path))) == (True, {0})
     assert run.energy.total_j == pytest.approx(500 * run.duration_s)
@@ -155,10 +155,10 @@ def test_two_agents_of_a_name_on_two_collectors_count_once(tmp_path, addresses, 
         closing(RemoteBackend(addresses[0])) as backend,
     ):
         until(lambda: set(visited(tmp_path)) == {0, 1} and tied(tmp_path))
-        backend.start(JOB)
+        backend.change(JOB)
         reads = len(sources[0].edges)
         until(lambda: len(sources[0].edges) > reads + 30)
-        backend.stop(runs_pb2.StopRunRequest(run="job"))
+        backend.change(runs_pb2.StopRunRequest(run="job"))
         [run] = backend.report(runs_pb2.GetReportRequest(wait_s=20)).runs
     assert run.energy.total_j == pytest.approx(500 * run.duration_s)
     assert not run.complete
@@ -170,7 +170,7 @@ def test_a_caller_passes_over_collectors_that_are_down_or_hang(addresses, serve)
         listed = f"127.0.0.1:{silent.getsockname()[1]}, {addresses[1]},{addresses[0]}"
         for _ in range(3):
             with closing(RemoteBackend(listed)) as backend:
-                backend.start(JOB)
+                backend.change(JOB)
                 runs = backend.runs(runs_pb2.ListRunsRequest())
     assert len(runs) == 3
     with (
@@ -195,9 +195,9 @@ def test_a_question_is_asked_again_but_a_mark_is_sent_once(addresses, serve, mon
 
         monkeypatch.setattr(RunService, name, method)
 
-    failing_once("start")
+    failing_once("StartRun")
     failing_once("with_totals")
     with serve(0), serve(1), closing(RemoteBackend(",".join(addresses))) as backend:
         with pytest.raises(JoulemeshError, match="got lost; it may have stored this first"):
-            backend.start(JOB)
+            backend.change(JOB)
         assert [run.name for run in backend.runs(runs_pb2.ListRunsRequest(energy=True))] == ["job"]

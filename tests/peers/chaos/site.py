@@ -144,5 +144,7 @@ class Site:
         """The collector's report of a run over that stretch of wall time."""
         opened = marks_pb2.RunOpened(name="probe", devices=nodes)
         with self.backend() as backend:
-            run = backend.add(runs_pb2.AddRunRequest(run=opened, start_ns=start_ns, end_ns=end_ns))
+            run = backend.change(
+                runs_pb2.AddRunRequest(run=opened, start_ns=start_ns, end_ns=end_ns)
+            )
             return backend.report(runs_pb2.GetReportRequest(runs=[run.id], wait_s=wait_s)).runs[0]

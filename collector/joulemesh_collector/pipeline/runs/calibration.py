@@ -21,10 +21,15 @@ METER, REFERENCE = "meter", "reference"
 """The devices that the two files stand for."""
 
 
-def of_runs(store: Store, request: runs_pb2.CalibrateRequest, now_ns: int) -> Comparison:
-    """The request names its runs by id. Each one's performance phase is a load."""
+def of_runs(
+    store: Store,
+    request: runs_pb2.CalibrateRequest,
+    resolved: runs_pb2.GetReportRequest,
+    now_ns: int,
+) -> Comparison:
+    """`resolved` names its runs by id. Each one's performance phase is a load."""
     loads = []
-    for run_id in request.runs:
+    for run_id in resolved.runs:
         run, placer = load_run(store, run_id, now_ns)
         recording = load_recording(store, run, placer, now_ns)
         meter, reference = (

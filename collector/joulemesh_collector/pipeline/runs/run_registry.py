@@ -22,6 +22,16 @@ from joulemesh_proto.layouts import STAMP_LIMIT_NS
 from joulemesh_proto.v1 import ingest_pb2, runs_pb2
 from joulemesh_proto.v1.marks_pb2 import Mark, RunOpened, WorkDone
 
+Change = (
+    runs_pb2.StartRunRequest
+    | runs_pb2.StopRunRequest
+    | runs_pb2.MarkRunRequest
+    | runs_pb2.AddRunRequest
+    | runs_pb2.AddLogRequest
+    | runs_pb2.EditRunRequest
+    | runs_pb2.DeleteRunRequest
+)
+
 _CLOCKS_APART_NS = 60 * 10**9
 
 
@@ -129,6 +139,24 @@ class RunBook:
         run = marks.from_marks(stored, 0)
         system = system_from_json(self._store.run_system(run_id)).overlaid(run.system)
         return list(membership(run.devices, system)) if run.open else []
+
+    def change(self, request: Change, at_ns: int) -> runs_pb2.RunInfo:
+        """Does what was asked at `at_ns`, and returns its run."""
+        match request:
+            case runs_pb2.StartRunRequest():
+                return self.start(request, at_ns)
+            case runs_pb2.StopRunRequest():
+                return self.stop(request, at_ns)
+            case runs_pb2.MarkRunRequest():
+                return self.mark(request, at_ns)
+            case runs_pb2.AddRunRequest():
+                return self.add(request)
+            case runs_pb2.AddLogRequest():
+                return self.add_log(request)
+            case runs_pb2.EditRunRequest():
+                return self.edit(request)
+            case runs_pb2.DeleteRunRequest():
+                return self.delete(request.run, request.more)
 
     def start(self, request: runs_pb2.StartRunRequest, at_ns: int) -> runs_pb2.RunInfo:
         opening = self._opening(request, at_ns)
@@ -275,13 +303,6 @@ class RunBook:
             raise UnknownRunError("there are no runs yet; `joulemesh run -- COMMAND` makes one")
         resolved = copy.copy(request)
         resolved.runs[:] = dict.fromkeys(self.find(name).id for name in names)
-        return resolved
-
-    def resolve_loads(self, request: runs_pb2.CalibrateRequest) -> runs_pb2.CalibrateRequest:
-        """The same request with its runs named by id, each once."""
-        runs = runs_pb2.GetReportRequest(runs=request.runs, wait_s=request.wait_s)
-        resolved = copy.copy(request)
-        resolved.runs[:] = self.resolve(runs).runs
         return resolved
 
     def info(self, id_or_name: str) -> runs_pb2.RunInfo:

@@ -18,7 +18,6 @@ log = logging.getLogger(__name__)
 _UNKNOWN = 0xFFFF_FFFF
 """No user has this id."""
 _ADMINS = "the collector's own user and root"
-NO_DELETING = f"without keys, only {_ADMINS} may delete runs, on the collector's machine"
 
 
 class _Standing(NamedTuple):
@@ -91,7 +90,9 @@ class LocalUsers:
                     return
                 self._check(uid, request.run, adding=isinstance(request, runs_pb2.MarkRunRequest))
             case _:
-                raise DeniedError(NO_DELETING)
+                raise DeniedError(
+                    f"without keys, only {_ADMINS} may delete runs, on the collector's machine"
+                )
 
     def _check_origin(self, uid: int, origin: ingest_pb2.Origin) -> None:
         """Readings of a run's own take the place of the agents'. A repeated import adds none."""

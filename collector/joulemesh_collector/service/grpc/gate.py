@@ -1,4 +1,4 @@
-"""Admits or refuses every gRPC call, and ends the open ones whose identity has changed."""
+"""Admits each gRPC call, ends it if its identity changes, and makes a status of its error."""
 
 import asyncio
 import inspect
@@ -13,6 +13,7 @@ from urllib.parse import unquote
 
 import grpc
 
+from joulemesh_collector.pipeline.runs.run_registry import UnknownRunError
 from joulemesh_collector.service.auth.access import (
     Access,
     Action,
@@ -20,16 +21,19 @@ from joulemesh_collector.service.auth.access import (
     Identity,
     UnauthenticatedError,
 )
-from joulemesh_collector.service.auth.local_users import NO_DELETING, LocalUsers, caller, is_admin
+from joulemesh_collector.service.auth.local_users import LocalUsers, caller
 from joulemesh_collector.service.auth.socket_owner import Address
+from joulemesh_collector.service.grpc.names import NameTakenError
 from joulemesh_collector.service.grpc.stream_rights import StreamRights
 from joulemesh_collector.service.grpc.writer import StoreThread
+from joulemesh_collector.store.interface import StoreError
 from joulemesh_proto import transport
-from joulemesh_proto.errors import JoulemeshError
+from joulemesh_proto.errors import InputError, JoulemeshError
 
 log = logging.getLogger(__name__)
 
 Context = grpc.aio.ServicerContext[Any, Any]
+_Check = Callable[[Any], Awaitable[None]]
 
 _STREAM = "/joulemesh.v1.IngestService/Stream"
 _DELETE = "/joulemesh.v1.RunService/DeleteRun"
@@ -55,9 +59,25 @@ METHODS: dict[str, Action | None] = {
 """What each method takes; None is any identity. A method that is not here is closed to all."""
 _OPEN = ("/grpc.health.v1.Health/Check", "/grpc.health.v1.Health/Watch")
 
+_DETAILS_LENGTH = 600
+"""Clients drop a status of more than 8 KiB, and a character may take 12 bytes there."""
 _WATCH_S = 0.25
 _REPEAT_S = 60.0
 _LINES_PER_REPEAT = 100
+
+
+class _RightsChangedError(JoulemeshError):
+    """The caller is to come again."""
+
+
+_CODES = (
+    (UnauthenticatedError, grpc.StatusCode.UNAUTHENTICATED),
+    (DeniedError, grpc.StatusCode.PERMISSION_DENIED),
+    (UnknownRunError, grpc.StatusCode.NOT_FOUND),
+    (InputError, grpc.StatusCode.INVALID_ARGUMENT),
+    (NameTakenError, grpc.StatusCode.ALREADY_EXISTS),
+    (_RightsChangedError, grpc.StatusCode.UNAVAILABLE),
+)
 
 
 @dataclass(eq=False)
@@ -75,10 +95,13 @@ class _Call:
 
 
 class Gate(grpc.aio.ServerInterceptor):
-    def __init__(self, access: Access, thread: StoreThread, users: LocalUsers | None) -> None:
+    def __init__(
+        self, access: Access, thread: StoreThread, users: LocalUsers, *, by_user: bool
+    ) -> None:
+        """`by_user` tells callers apart as this machine's users."""
         self.address: Address | None = None
         """The server's, once it is bound."""
-        self._users = users
+        self._users, self._by_user = users, by_user
         self._access = access
         self._thread = thread
         self._calls: set[_Call] = set()
@@ -91,19 +114,10 @@ class Gate(grpc.aio.ServerInterceptor):
         handler, method = await continuation(handler_call_details), handler_call_details.method
         if handler is None or method in _OPEN:
             return handler
-        guard: Callable[..., Any]
-        if self._access.required:
-            guard = self._guarded
-        elif self._users and (method == _STREAM or METHODS.get(method) == "mark"):
-            guard = partial(self._among_users, self._users)
-        elif method == _DELETE:
-            guard = self._own_user_only
-        else:
-            return handler
         sides = handler.request_streaming, handler.response_streaming
         kind = "_".join("stream" if streaming else "unary" for streaming in sides)
         return getattr(grpc, f"{kind}_rpc_method_handler")(
-            partial(guard, method, getattr(handler, kind)),
+            partial(self._guarded, method, getattr(handler, kind)),
             handler.request_deserializer,
             handler.response_serializer,
         )
@@ -119,7 +133,7 @@ class Gate(grpc.aio.ServerInterceptor):
             for call in self._calls:
                 try:
                     if self._access.identify(call.authorization, call.certificate) != call.identity:
-                        call.end(JoulemeshError("the rights of this identity have changed"))
+                        call.end(_RightsChangedError("the rights of this identity have changed"))
                 except UnauthenticatedError as error:
                     call.end(error)
 
@@ -131,10 +145,13 @@ class Gate(grpc.aio.ServerInterceptor):
             async with call.limit:
                 call.identity = self._admit(method, call)
                 self._calls.add(call)
-                if method == _STREAM:
-                    request = _checked(request, StreamRights(call.identity, self._thread), call)
+                check = self._check_of(method, call.identity, context)
+                if check and method == _STREAM:
+                    request = _checked(request, check, call)
+                elif check:
+                    await check(request)
                 return await _answer(behaviour(request, context), context)
-        except (UnauthenticatedError, DeniedError) as error:
+        except JoulemeshError as error:
             call.refusal = error
         except TimeoutError:
             if call.refusal is None:
@@ -144,37 +161,17 @@ class Gate(grpc.aio.ServerInterceptor):
             # From here on, nothing may set the finished limit again.
             refusal, call.refusal = call.refusal, JoulemeshError()
         assert refusal is not None
-        return await self._refuse(refusal, context)
+        return await self._refuse(method, refusal, context)
 
-    async def _among_users(
-        self,
-        users: LocalUsers,
-        method: str,
-        behaviour: Callable[..., Any],
-        request: Any,
-        context: Context,
-    ) -> Any:
-        uid = self._caller(context)
-
-        async def admitted(admit: Callable[[int, Any], Awaitable[None]], message: Any) -> Any:
-            try:
-                await admit(uid, message)
-            except JoulemeshError as error:
-                await self._refuse(error, context)
-            return message
-
-        if method != _STREAM:
-            return await behaviour(await admitted(users.admit, request), context)
-        return await behaviour(
-            (await admitted(users.admit_streamed, each) async for each in request), context
-        )
-
-    async def _own_user_only(
-        self, _method: str, behaviour: Callable[..., Any], request: Any, context: Context
-    ) -> Any:
-        if not is_admin(self._caller(context)):
-            return await self._refuse(DeniedError(NO_DELETING), context)
-        return await behaviour(request, context)
+    def _check_of(self, method: str, identity: Identity, context: Context) -> _Check | None:
+        """What each of the call's messages must pass, if anything."""
+        if self._access.required:
+            return StreamRights(identity, self._thread).check if method == _STREAM else None
+        if self._by_user and method == _STREAM:
+            return partial(self._users.admit_streamed, self._caller(context))
+        if method == _DELETE or (self._by_user and METHODS.get(method) == "mark"):
+            return partial(self._users.admit, self._caller(context))
+        return None
 
     def _caller(self, context: Context) -> int:
         # Such as ipv4:127.0.0.1:5000, or ipv6:%5B::1%5D:5000.
@@ -183,21 +180,22 @@ class Gate(grpc.aio.ServerInterceptor):
 
     def _admit(self, method: str, call: _Call) -> Identity:
         identity = self._access.identify(call.authorization, call.certificate)
-        if method not in METHODS:
+        if self._access.required and method not in METHODS:
             raise DeniedError(f"no role may call {method}")
-        if action := METHODS[method]:
+        if action := METHODS.get(method):
             identity.require(action)
         elif method == _STREAM and not identity.may("import"):
             identity.require("stream")
         return identity
 
-    async def _refuse(self, refusal: JoulemeshError, context: Context) -> Any:
-        code = grpc.StatusCode.UNAVAILABLE
-        if isinstance(refusal, UnauthenticatedError | DeniedError):
-            denied = isinstance(refusal, DeniedError)
-            code = grpc.StatusCode.PERMISSION_DENIED if denied else grpc.StatusCode.UNAUTHENTICATED
-            self._log(f"refused {context.peer().rpartition(':')[0]}: {refusal}")
-        await context.abort(code, str(refusal))
+    async def _refuse(self, method: str, error: JoulemeshError, context: Context) -> Any:
+        if isinstance(error, UnauthenticatedError | DeniedError):
+            self._log(f"refused {context.peer().rpartition(':')[0]}: {error}")
+        elif isinstance(error, StoreError) and method == _STREAM:
+            log.error("%s", error)
+        other = grpc.StatusCode.UNAVAILABLE if method == _STREAM else grpc.StatusCode.INTERNAL
+        code = next((code for kind, code in _CODES if isinstance(error, kind)), other)
+        await context.abort(code, str(error)[:_DETAILS_LENGTH])
 
     def _log(self, line: str) -> None:
         """Refused agents try again every few seconds, and must not fill the log."""
@@ -227,12 +225,10 @@ async def _answer(result: Any, context: Context) -> Any:
     return None
 
 
-async def _checked(
-    requests: AsyncIterator[Any], rights: StreamRights, call: _Call
-) -> AsyncIterator[Any]:
+async def _checked(requests: AsyncIterator[Any], check: _Check, call: _Call) -> AsyncIterator[Any]:
     async for request in requests:
         try:
-            await rights.check(request)
+            await check(request)
         except DeniedError as error:
             call.end(error)
         if call.refusal is not None:

@@ -15,7 +15,7 @@ from joulemesh_collector.service.grpc.acks import PacedAcks
 from joulemesh_collector.service.grpc.admission import GroupOpener, Lobby
 from joulemesh_collector.service.grpc.names import Names, NameTakenError
 from joulemesh_collector.service.grpc.writer import GroupWriter, StoreThread
-from joulemesh_collector.store.interface import Delivery, StoreError, Stream
+from joulemesh_collector.store.interface import Delivery, Stream
 from joulemesh_proto import layouts, limits
 from joulemesh_proto.codec import CodecError
 from joulemesh_proto.errors import InputError, JoulemeshError
@@ -202,26 +202,9 @@ class IngestService(ingest_pb2_grpc.IngestServiceServicer):
                 session.flush(deliver_only=True)
 
     async def Stream(  # type: ignore[override]  # grpc.aio also lets a handler write replies.
-        self, request_iterator: AsyncIterator[ingest_pb2.StreamRequest], context: Context
+        self, requests: AsyncIterator[ingest_pb2.StreamRequest], context: Context
     ) -> None:
-        try:
-            first = await anext(request_iterator, ingest_pb2.StreamRequest())
-            await self._serve(first.hello, request_iterator, context)
-        except InputError as error:
-            await context.abort(grpc.StatusCode.INVALID_ARGUMENT, str(error))
-        except NameTakenError as error:
-            await context.abort(grpc.StatusCode.ALREADY_EXISTS, str(error))
-        except JoulemeshError as error:
-            if isinstance(error, StoreError):
-                log.error("%s", error)
-            await context.abort(grpc.StatusCode.UNAVAILABLE, str(error))
-
-    async def _serve(
-        self,
-        hello: ingest_pb2.Hello,
-        requests: AsyncIterator[ingest_pb2.StreamRequest],
-        context: Context,
-    ) -> None:
+        hello = (await anext(requests, ingest_pb2.StreamRequest())).hello
         origin, store = hello.origin, self._thread.store
         names = origin.spool_id, origin.agent
         if origin.timebase not in _TIMEBASES or not all(

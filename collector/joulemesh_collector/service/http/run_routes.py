@@ -16,7 +16,7 @@ from joulemesh_collector.model.usage import Usage
 from joulemesh_collector.pipeline.clocks.timebase import Line
 from joulemesh_collector.pipeline.runs import selection
 from joulemesh_collector.pipeline.runs.grouping import MOST_COMPARED, groups
-from joulemesh_collector.pipeline.runs.run_registry import RunBook, UnknownRunError
+from joulemesh_collector.pipeline.runs.run_registry import Change, RunBook, UnknownRunError
 from joulemesh_collector.pipeline.runs.search import Search
 from joulemesh_collector.render.runs import runs_json
 from joulemesh_collector.service.auth import local_users
@@ -88,21 +88,16 @@ class RunRoutes:
             labels=body.labels,
             system_json=body.system.to_json(),
         )
-        asked = runs_pb2.StartRunRequest(run=opened, work=body.work)
-        await self._admit(request, asked)
-        return runs_json([await self._runs.start(asked)])
+        return await self._change(request, runs_pb2.StartRunRequest(run=opened, work=body.work))
 
     @Operation("/api/v1/runs/{run}/stop", "Stop a run", shapes.RunList, "mark")
     async def stop(self, request: Request, run: str, body: shapes.StopRun) -> bytes:
-        asked = runs_pb2.StopRunRequest(run=run, work=body.work)
-        await self._admit(request, asked)
-        return runs_json([await self._runs.stop(asked)])
+        return await self._change(request, runs_pb2.StopRunRequest(run=run, work=body.work))
 
     @Operation("/api/v1/runs/{run}/edit", "Change a run's name or labels", shapes.RunList, "mark")
     async def edit(self, request: Request, run: str, body: shapes.EditRun) -> bytes:
         asked = runs_pb2.EditRunRequest(run=run, **msgspec.structs.asdict(body))
-        await self._admit(request, asked)
-        return runs_json([await self._runs.edit(asked)])
+        return await self._change(request, asked)
 
     @Operation("/api/v1/runs/report", "The report of the runs that are selected", Report)
     async def selected(self, query: shapes.SetQuery) -> bytes:
@@ -177,9 +172,10 @@ class RunRoutes:
             return report_json
         return await self._workers.call(documents.report, report_json, query.format)
 
-    async def _admit(self, request: Request, asked: object) -> None:
+    async def _change(self, request: Request, asked: Change) -> bytes:
         if self._users:
             await self._users.admit(local_users.http_caller(request.scope), asked)
+        return runs_json([await self._runs.change(asked)])
 
 
 def _unix_ns(moment: datetime) -> int:

@@ -46,10 +46,12 @@ def preflight_json(store: Store, window: GetReportRequest, now_ns: int, duration
     return msgspec.json.encode(preflight.of_window(store, window, now_ns, duration_s))
 
 
-def calibration_json(store: Store, request: CalibrateRequest, now_ns: int) -> bytes:
+def calibration_json(
+    store: Store, request: CalibrateRequest, loads: GetReportRequest, now_ns: int
+) -> bytes:
     from joulemesh_collector.pipeline.runs import calibration
 
-    return msgspec.json.encode(calibration.of_runs(store, request, now_ns))
+    return msgspec.json.encode(calibration.of_runs(store, request, loads, now_ns))
 
 
 def store_json(location: Location) -> bytes:
