@@ -159,6 +159,10 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     """A store works it out for each report, and a bundle takes it along."""
 
     @property
+    def figures(self) -> dict[str, float | int | str | None]:
+        return self.benchmark.figures if self.benchmark else {}
+
+    @property
     def suite_name(self) -> str | None:
         return "training" if self.suite else self.benchmark.suite if self.benchmark else None
 
@@ -181,7 +185,7 @@ class Facts(msgspec.Struct, frozen=True, kw_only=True, omit_defaults=True):
     @property
     def result(self) -> str | None:
         """Equal for the runs that a suite scores together, such as writes and their reads."""
-        stated = self.benchmark.figures.get("result") if self.benchmark else None
+        stated = self.figures.get("result")
         return None if stated is None else str(stated)
 
     @property

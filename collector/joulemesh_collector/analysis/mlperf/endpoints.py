@@ -7,11 +7,9 @@ from joulemesh_collector.model.report import SuiteFigures
 from joulemesh_collector.model.run import Run
 
 
-def run_figures(run: Run) -> SuiteFigures | None:
-    stated = run.facts.benchmark
-    return dict(stated.figures) if stated and stated.suite == "endpoints" else None
+def run_figures(run: Run) -> SuiteFigures:
+    return dict(run.facts.figures)
 
 
 def score(runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]:
-    figures = run_figures(runs[0]) if len(runs) == 1 else None
-    return figures and {"suite": "endpoints", **figures}, []
+    return {"suite": "endpoints", **runs[0].facts.figures} if len(runs) == 1 else None, []

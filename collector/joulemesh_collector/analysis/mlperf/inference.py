@@ -4,24 +4,22 @@ from collections.abc import Sequence
 
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.report import RunReport, SuiteFigures
-from joulemesh_collector.model.run import BenchmarkFacts, Run
+from joulemesh_collector.model.run import Run
 from joulemesh_proto import nodeset
 
 _TOLERANCE = 0.01
 _INFERRED_STREAMS = 8
 
 
-def run_figures(run: Run) -> SuiteFigures | None:
+def run_figures(run: Run) -> SuiteFigures:
     """The power figures are None without readings of the result's own spl.txt in its window."""
-    if (facts := _facts(run)) is None:
-        return None
-    stated = facts.figures
-    scenario, throughput = stated.get("scenario"), _number(facts, "throughput")
-    watts, queries = _number(facts, "testing_mean_w"), _number(facts, "queries")
+    stated = run.facts.figures
+    scenario, throughput = stated.get("scenario"), _number(run, "throughput")
+    watts, queries = _number(run, "testing_mean_w"), _number(run, "queries")
     counted = "tokens" if "tokens" in str(stated.get("throughput_key")) else "samples"
     streamed = scenario in ("SingleStream", "MultiStream")
     if streamed:
-        samples, inferred = _number(facts, "samples_per_query") or 1, 1
+        samples, inferred = _number(run, "samples_per_query") or 1, 1
         if scenario == "MultiStream" and stated.get("log_scenario") == "SingleStream":
             samples = inferred = _INFERRED_STREAMS
         millijoules = (watts or 0) * run.performance.duration_s * 1000 * inferred
@@ -44,10 +42,9 @@ def run_figures(run: Run) -> SuiteFigures | None:
 
 def explain(run: Run, report: RunReport) -> list[Finding]:
     """Says where the report's power is not the one that MLPerf's arithmetic takes."""
-    facts = _facts(run)
-    if facts is None or "readings" not in facts.figures:
+    if "readings" not in run.facts.figures:
         return []
-    watts, mean_w = _number(facts, "testing_mean_w"), report.mean_power_w
+    watts, mean_w = _number(run, "testing_mean_w"), report.mean_power_w
     if watts is None:
         message = (
             "MLPerf's arithmetic gives no power for this run: spl.txt has no positive reading"
@@ -73,21 +70,15 @@ def explain(run: Run, report: RunReport) -> list[Finding]:
 
 def score(runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]:
     """MLPerf scores each performance run alone."""
-    if not any(map(_facts, runs)):
-        return None, []
     if len(runs) > 1:
         message = (
             f"MLPerf Inference scores each run alone, so these {len(runs)} have no common score."
             " Each one's figures are under its own `mlperf` in the JSON."
         )
         return None, [Finding("mlperf_no_score", "info", message)]
-    return {"suite": "inference", **(run_figures(runs[0]) or {})}, []
+    return {"suite": "inference", **run_figures(runs[0])}, []
 
 
-def _facts(run: Run) -> BenchmarkFacts | None:
-    return run.facts.benchmark if run.facts.suite_name == "inference" else None
-
-
-def _number(facts: BenchmarkFacts, key: str) -> float | None:
-    value = facts.figures.get(key)
+def _number(run: Run, key: str) -> float | None:
+    value = run.facts.figures.get(key)
     return float(value) if isinstance(value, (int, float)) and value > 0 else None

@@ -5,7 +5,7 @@ from statistics import fmean
 
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.report import SuiteFigures
-from joulemesh_collector.model.run import BenchmarkFacts, Run
+from joulemesh_collector.model.run import Run
 
 # By a figure that tells the workload: those that are averaged, and over how many runs.
 _AVERAGED = {
@@ -18,43 +18,39 @@ _VERBS = {"save": "writes", "load": "reads"}
 _CHECKPOINTS_WANTED = 10
 
 
-def run_figures(run: Run) -> SuiteFigures | None:
-    if (facts := _facts(run)) is None:
-        return None
-    return {key: value for key, value in facts.figures.items() if key not in ("result", "warm_up")}
+def run_figures(run: Run) -> SuiteFigures:
+    stated = run.facts.figures
+    return {key: value for key, value in stated.items() if key not in ("result", "warm_up")}
 
 
 def kept(runs: Sequence[Run]) -> list[Run] | None:
-    measured = [run for run in runs if not ((facts := _facts(run)) and facts.figures["warm_up"])]
+    measured = [run for run in runs if not run.facts.figures.get("warm_up")]
     return measured if 0 < len(measured) < len(runs) else None
 
 
 def score(runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]:
-    every = [facts for run in runs if (facts := _facts(run))]
-    if not every:
-        return None, []
-    if len(every) < len(runs) or len({facts.figures["result"] for facts in every}) > 1:
+    if len({run.facts.result for run in runs}) > 1:
         message = (
             "There is no score by MLPerf's arithmetic: the runs are not all of one workload on one"
             " system; give one result at a time."
         )
         return None, [Finding("mlperf_no_score", "info", message)]
     scored = kept(runs) or runs
-    sets = [facts for run in scored if (facts := _facts(run))]
+    first = scored[0].facts.figures
     figures: SuiteFigures = {"suite": "storage"}
-    if known := [each for key, each in _AVERAGED.items() if key in sets[0].figures]:
+    if known := [each for key, each in _AVERAGED.items() if key in first]:
         keys, wanted = known[0]
-        figures |= {key: _mean(sets, key) for key in keys}
-        counts = {"runs": (len(sets), wanted or len(sets))}
+        figures |= {key: _mean(scored, key) for key in keys}
+        counts = {"runs": (len(scored), wanted or len(scored))}
     else:
-        figures["checkpoint_size_gib"] = _mean(sets, "checkpoint_size_gib")
+        figures["checkpoint_size_gib"] = _mean(scored, "checkpoint_size_gib")
         counts = {}
         for verb, noun in _VERBS.items():
             for key in (f"{verb}_gib_per_s", f"{verb}_duration_s"):
-                figures[key] = _mean(sets, key, f"{verb}_count")
-            count = sum(int(facts.figures.get(f"{verb}_count") or 0) for facts in sets)
+                figures[key] = _mean(scored, key, f"{verb}_count")
+            count = sum(int(run.facts.figures.get(f"{verb}_count") or 0) for run in scored)
             counts[f"checkpoint {noun}"] = (count, _CHECKPOINTS_WANTED)
-    figures |= {key: sets[0].figures[key] for key in _SHARED if key in sets[0].figures}
+    figures |= {key: first[key] for key in _SHARED if key in first}
     figures["runs_scored"] = [run.name for run in scored]
     return figures, [
         Finding(
@@ -68,14 +64,10 @@ def score(runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]:
     ]
 
 
-def _facts(run: Run) -> BenchmarkFacts | None:
-    return run.facts.benchmark if run.facts.suite_name == "storage" else None
-
-
-def _mean(sets: Sequence[BenchmarkFacts], key: str, weight: str = "") -> float | None:
+def _mean(runs: Sequence[Run], key: str, weight: str = "") -> float | None:
     stated = [
-        (value, float(facts.figures.get(weight) or 1))
-        for facts in sets
-        if isinstance(value := facts.figures.get(key), int | float)
+        (value, float(run.facts.figures.get(weight) or 1))
+        for run in runs
+        if isinstance(value := run.facts.figures.get(key), int | float)
     ]
     return fmean(*zip(*stated, strict=True)) if stated else None

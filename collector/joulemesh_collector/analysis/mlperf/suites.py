@@ -10,7 +10,7 @@ from joulemesh_collector.model.run import Run
 
 
 class Suite(NamedTuple):
-    """Each function gives nothing for runs of other suites."""
+    """Each function gets a run of the suite, or runs among which there is one."""
 
     run_figures: Callable[[Run], SuiteFigures | None]
     score: Callable[[Sequence[Run]], tuple[SuiteFigures | None, list[Finding]]]
@@ -30,12 +30,13 @@ SUITES: dict[str | None, Suite] = {
     "inference": Suite(inference.run_figures, inference.score, inference.explain),
     "endpoints": Suite(endpoints.run_figures, endpoints.score),
 }
+_NO_SUITE = Suite(lambda run: None, lambda runs: (None, []))
 WITH_REPEATS = ("training", "storage", "inference")
 """Their logs tell which runs are of one workload."""
 
 
 def of(run: Run) -> Suite:
-    return SUITES.get(run.facts.suite_name, SUITES["training"])
+    return SUITES.get(run.facts.suite_name, _NO_SUITE)
 
 
 def score(runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]:

@@ -26,17 +26,12 @@ def audit(evidence: Evidence) -> Iterator[Ruling]:
     yield "I7", "Mean power is less than 5% below the ranging run's", _ranging(evidence)
 
 
-def _figure(evidence: Evidence, key: str) -> float | str | None:
-    benchmark = evidence.run.facts.benchmark
-    return benchmark.figures.get(key) if benchmark else None
-
-
 def _analyzer(evidence: Evidence) -> Found:
     if not evidence.series:
         return NO_READINGS
     if any(series.channel.meter != "ptdaemon" for series in evidence.series):
         return "fail", "the readings are not PTDaemon's, so they are informative only"
-    if analyzer := _figure(evidence, "analyzer"):
+    if analyzer := evidence.run.facts.figures.get("analyzer"):
         return "pass", f"{analyzer}, through PTDaemon"
     return "unknown", "PTDaemon's readings, but no log names the analyzer"
 
@@ -44,21 +39,23 @@ def _analyzer(evidence: Evidence) -> Found:
 def _one_run(evidence: Evidence) -> Found:
     if not any(account.coverage for account in evidence.metered):
         return NO_READINGS
-    valid = _figure(evidence, "result_valid")
+    valid = evidence.run.facts.figures.get("result_valid")
     if valid is None:
         return "unknown", "no LoadGen log gives the run's validity"
     return verdict(bool(valid)), f"LoadGen calls the run {'valid' if valid else 'invalid'}"
 
 
 def _under(evidence: Evidence, key: str, limit_ms: float) -> Found:
-    value = _figure(evidence, key)
+    value = evidence.run.facts.figures.get(key)
     if not isinstance(value, int | float):
         return "unknown", "the power workflow's logs do not tell"
     return verdict(abs(value) < limit_ms), f"{abs(value):,.0f} ms"
 
 
 def _ranging(evidence: Evidence) -> Found:
-    ranging_w, testing_w = (_figure(evidence, f"{run}_mean_w") for run in ("ranging", "testing"))
+    ranging_w, testing_w = (
+        evidence.run.facts.figures.get(f"{run}_mean_w") for run in ("ranging", "testing")
+    )
     if not (isinstance(ranging_w, int | float) and isinstance(testing_w, int | float)):
         return "unknown", "there is no ranging run"
     said = f"{testing_w:,.1f} W against {ranging_w:,.1f} W"
