@@ -11,6 +11,7 @@ from joulemesh_collector.model.marks import to_marks
 from joulemesh_collector.store import open_store
 from joulemesh_proto.errors import InputError
 from peers.builders.recordings import AgentLife, power, recording
+from peers.builders.training_logs import power_log, result_log, write_run
 from peers.needs import shared_data
 from peers.servers import browser
 from peers.servers.cluster import Cluster, joulemesh, result
@@ -108,6 +109,21 @@ def test_two_power_files_of_one_device_may_be_of_one_meter(tmp_path, monkeypatch
         advised = any("--meters same" in finding["message"] for finding in got["findings"])
         found[meters] = got["pairs"][0]["energy"]["verdict"], advised
     assert found == {"auto": ("unclear", True), "same": ("more", False)}
+
+
+def test_single_training_logs_are_held_to_their_benchmark_and_not_to_their_work(tmp_path):
+    logs = [
+        write_run(
+            tmp_path / str(samples),
+            "result_0",
+            result_log(benchmark=benchmark, samples_count=samples),
+            {"node_0": power_log(samples)},
+        )
+        for benchmark, samples in (("ssd", 1000), ("ssd", 1200), ("gnn", 1001))
+    ]
+    call("compare", *logs, "--json", saved := tmp_path / "out.json")
+    same, other, _ = json.loads(saved.read_text())["pairs"]
+    assert (same["obstacles"], other["obstacles"]) == ([], ["different_work"])
 
 
 def test_files_and_imports_are_not_taken_for_the_same_meters(sweep, tmp_path):

@@ -2,7 +2,11 @@ from datetime import UTC, datetime, timedelta, timezone
 
 import pytest
 
+from joulemesh_collector.analysis.compare.verdicts import compare
+from joulemesh_collector.analysis.report.build import build_report
+from joulemesh_collector.model.comparison import Terms
 from joulemesh_collector.pipeline.offline.files import FileRequest, load
+from joulemesh_collector.pipeline.offline.repeats import of_report
 from joulemesh_proto.errors import InputError
 
 NOON = int(datetime(2025, 6, 1, 12, tzinfo=UTC).timestamp())
@@ -67,6 +71,18 @@ def test_stamps_are_in_the_given_zone_and_amd_names_mxp_in_them(runs):
     run = runs(content, zones={"": timezone(timedelta(hours=1))})[0]
     assert span(run) == [-3599.7, -3499.3]
     assert run.facts.benchmark.figures["benchmark"] == "HPL-MxP"
+
+
+def test_mixed_precision_is_not_ranked_against_hpl(tmp_path):
+    (tmp_path / "power.csv").write_text(
+        "time,watts\n" + "".join(f"{NOON + s},{1000 + s % 2}\n" for s in range(110))
+    )
+    groups, first_test = {}, HPL.partition("PASSED")[0] + "PASSED\n"
+    for name in ("HPL", "HPLMXP"):
+        (tmp_path / name).write_text(first_test.replace("HPL_", f"{name}_"))
+        request = FileRequest(tmp_path / name, [("n1", tmp_path / "power.csv")], zones={"": UTC})
+        groups[name] = of_report(build_report(load(request)))
+    assert compare(groups, Terms(metric="gflops_per_w")).pairs[0].obstacles == ["different_work"]
 
 
 def test_nvidias_mxp_has_only_a_rate(runs):

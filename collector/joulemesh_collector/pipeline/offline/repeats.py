@@ -13,6 +13,7 @@ from joulemesh_collector.model.report import Report
 from joulemesh_collector.pipeline.offline.files import FileRequest, load
 
 _WHAT_RAN = ("benchmark", "scenario")
+_LINPACKS = ("HPL", "HPL-MxP")
 
 
 def of_path(path: Path) -> list[Repeat]:
@@ -52,6 +53,10 @@ def of_report(report: Report, recorded: Collection[str] = ()) -> list[Repeat]:
             continue
         figures = (report.mlperf or {}) | (run.mlperf or {})
         benchmark = " ".join(str(figures[key]) for key in _WHAT_RAN if figures.get(key)) or None
-        to_target = bool(benchmark) and "time_to_train_min" in figures
+        trains = "time_to_train_min" in figures
+        # Elsewhere a run's `benchmark` is only a tool's or a folder's name, which may well differ.
+        if trains or run.benchmark in _LINPACKS:
+            benchmark = benchmark or run.benchmark
+        to_target = trains and bool(benchmark)
         repeats.append(Repeat(run, benchmark, to_target, run.id in recorded))
     return repeats
