@@ -5,7 +5,7 @@ from pathlib import Path
 
 import pytest
 
-from joulemesh_collector.pipeline.clocks.clock_mapping import node_wall_to_line
+from joulemesh_collector.pipeline.clocks.clock_mapping import Placer, node_wall_to_line
 from joulemesh_collector.pipeline.clocks.timebase import Line
 from joulemesh_collector.pipeline.query import stored
 from joulemesh_collector.pipeline.runs.run_registry import RunBook
@@ -307,7 +307,6 @@ def test_a_nodes_wall_time_finds_its_place_on_the_line(store, collector, wall_s,
     life = AgentLife(store, wall_error_s=7200)
     life.send(RAMP, 0, 100, wall_pairs=wall_step(life, 50, 3600))
     AgentLife(store, boot_s=120, wall_error_s=-500).send(RAMP, 150, 250)
-    line_ns, bound_s = node_wall_to_line(store, "n1", ns(wall_s))
-    assert abs(line_ns - ns(true_s)) < 1000
-    assert bound_s < 0.03
+    assert abs(node_wall_to_line(store, "n1", ns(wall_s)) - ns(true_s)) < 1000
+    assert Placer(store).from_node("n1", [ns(wall_s)])[ns(wall_s)].bound_s < 0.03
     assert node_wall_to_line(store, "n9", ns(wall_s)) is None

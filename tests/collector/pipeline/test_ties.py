@@ -204,7 +204,7 @@ def test_each_collector_keeps_its_own_wall_clock(store, three):
 def test_a_nodes_wall_time_names_the_line_that_it_is_on(store, three):
     _, b, c = three
     deliver(store, (c, [0, 100]))
-    line_ns = node_wall_to_line(store, "n1", ns(40), b.id).line_ns
+    line_ns = node_wall_to_line(store, "n1", ns(40), b.id)
     assert (line_ns.epoch, abs(line_ns - c.stamp(40)) < 10**4) == (c.id, True)
 
 

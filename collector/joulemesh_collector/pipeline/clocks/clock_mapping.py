@@ -23,12 +23,6 @@ _ROUGH_NS = 30 * 10**9
 _AT_ONCE, _MOST_FITS = 128, 3
 
 
-class Placed(NamedTuple):
-    line_ns: int
-    bound_s: float | None
-    """None where it rests on wall clocks."""
-
-
 class Edge(NamedTuple):
     """Where a run or a phase may begin or end, and how that is known."""
 
@@ -139,16 +133,11 @@ class Placer:
         for key, stream in {each.stream.key: each.stream for each in moments.values()}.items():
             own = {wall_ns: each for wall_ns, each in moments.items() if each.stream.key == key}
             stamps = [each.stamp_ns for each in own.values()]
-            clock = (
-                _fitted(self._store, self.home, stream, sources, (min(stamps), max(stamps)))
-                if (sources := _exchangers(self._store, stream))
-                else self._by_wall(stream, self.wall.to_clock(min(own)))
-            )
-            for wall_ns, moment in own.items():
-                line_ns = clock.to_line(moment.stamp_ns)
-                bound_s = 0.0 if self.own_streams else moment.bound_s(clock)
-                exact_for = key if moment.watched else None
-                placed[wall_ns] = Edge(line_ns, bound_s, exact_for, clock.basis)
+            clock = self._around(stream, stamps, self.wall.to_clock(min(own)))
+            for wall_ns, (_, stamp_ns, watched) in own.items():
+                bound_s = 0.0 if self.own_streams else clock.bound_s(stamp_ns) if watched else None
+                exact_for = key if watched else None
+                placed[wall_ns] = Edge(clock.to_line(stamp_ns), bound_s, exact_for, clock.basis)
         return placed
 
     def to_node(self, agent: str, line_ns: int) -> NodeTime | None:
@@ -203,13 +192,13 @@ class Placer:
     def _mark_clock(self, key: int, at_ns: int) -> StreamClock:
         if key not in self._mark_clocks:
             stream, stamps = self._store.stream(key), self._marked.get(key) or [at_ns]
-            sources = [] if self.own_streams else _exchangers(self._store, stream)
-            self._mark_clocks[key] = (
-                _fitted(self._store, self.home, stream, sources, (min(stamps), max(stamps)))
-                if sources
-                else self._by_wall(stream, 0)
-            )
+            self._mark_clocks[key] = self._around(stream, stamps, 0)
         return self._mark_clocks[key]
+
+    def _around(self, stream: Stream, stamps: Sequence[int], start_ns: int) -> StreamClock:
+        if not self.own_streams and (sources := _exchangers(self._store, stream)):
+            return _fitted(self._store, self.home, stream, sources, (min(stamps), max(stamps)))
+        return self._by_wall(stream, start_ns)
 
     def _home_epoch(self) -> int:
         epochs = self._store.epochs()
@@ -234,7 +223,7 @@ class Placer:
         return StreamClock(wall, wall.shift_at(stamp_ns) - self.wall.shift_at(start_ns))
 
 
-def node_wall_to_line(store: Store, agent: str, wall_ns: int, own: int = 0) -> Placed | None:
+def node_wall_to_line(store: Store, agent: str, wall_ns: int, own: int = 0) -> LineTime | None:
     """Where a time of a node's own wall clock, as in a log written there, lies on the line.
 
     The result can be stored as a mark of its epoch, which is `own` where no agent's clock tells.
@@ -242,13 +231,12 @@ def node_wall_to_line(store: Store, agent: str, wall_ns: int, own: int = 0) -> P
     """
     if not (lives := _lives(store.agent_streams(agent), store)):
         return None
-    moment = _moment(lives, wall_ns)
-    stream, stamp_ns = moment.stream, moment.stamp_ns
+    stream, stamp_ns, _ = _moment(lives, wall_ns)
     if not (sources := _exchangers(store, stream)):
-        return Placed(at_wall_time(store, wall_ns, own), None)
+        return at_wall_time(store, wall_ns, own)
     epoch = _nearest_epoch(store, sources, stamp_ns)
     clock = _fitted(store, HomeLine(store, epoch), stream, sources, (stamp_ns, stamp_ns))
-    return Placed(LineTime(clock.to_line(stamp_ns), epoch), moment.bound_s(clock))
+    return LineTime(clock.to_line(stamp_ns), epoch)
 
 
 class _Life(NamedTuple):
@@ -265,9 +253,6 @@ class _Moment(NamedTuple):
     stamp_ns: int
     watched: bool
     """While no agent ran, the node's wall clock may have stepped unseen."""
-
-    def bound_s(self, clock: StreamClock) -> float | None:
-        return clock.bound_s(self.stamp_ns) if self.watched else None
 
 
 def _lives(streams: list[Stream], store: Store) -> list[_Life]:

@@ -4,13 +4,13 @@ from collections.abc import Callable, Iterator
 
 import numpy as np
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.pipeline.mirror.cursor import Page
 from joulemesh_collector.pipeline.storage import columns
 from joulemesh_collector.remote import line_protocol
 from joulemesh_collector.store.interface import Store, Stream
 from joulemesh_proto import layouts
 from joulemesh_proto.channels import Channel
-from joulemesh_proto.codec import CodecError
 
 
 def channel_series(measurement: str, channel: Channel, *, simulated: bool) -> bytes:
@@ -23,20 +23,15 @@ def lines(store: Store, stream: Stream, page: Page, warn: Callable[[str], None])
     (start_ns, end_ns), (first_ns, last_ns) = page.stamps, page.unix_ns
     batches = list(store.batches(stream.key, start_ns, end_ns))
     known = {layout.id: layout for layout in store.layouts(stream.key)}
-    widths = {key: len(layout.channels) for key, layout in known.items()}
-    tables: dict[int, list[columns.Table]] = {}
+    agent = stream.origin.agent
     if any(batch.means for batch in batches):
-        warn(f"retention removed some readings before they were sent ({stream.origin.agent})")
-    for batch in batches:
-        try:
-            for block, table in list(columns.tables(batch, widths)):
-                inside = (table[0] >= start_ns) & (table[0] < end_ns)
-                tables.setdefault(block.layout_id, []).append(table[:, inside])
-        except CodecError as error:
-            warn(f"a stored batch of {stream.origin.agent} is unreadable and left out: {error}")
+        warn(f"retention removed some readings before they were sent ({agent})")
+    unreadable = f"a stored batch of {agent} is unreadable and left out"
+    decoded = columns.pieces(batches, known, lambda _, error: warn(f"{unreadable}: {error}"))
     pace = (last_ns - first_ns) / (end_ns - start_ns)
-    for key, pieces in tables.items():
-        table = np.concatenate(pieces, axis=1)
+    for key, pieces in grouped(decoded, lambda piece: piece[1].layout_id).items():
+        _, table = columns.spanning(pieces)
+        table = table[:, (table[0] >= start_ns) & (table[0] < end_ns)]
         unix_ns = first_ns + np.rint((table[0] - start_ns) * pace).astype(np.int64)
         for trace in columns.traces(
             known[key], layouts.channels_of(known[key]), unix_ns, table[1:]

@@ -65,7 +65,7 @@ class Ledger:
         else:
             wall_ns = round(edge.unix_s * 1e3) * 10**6
             placed = step.by_node and node_wall_to_line(self._store, edge.node, wall_ns, own)
-            at_ns = placed.line_ns if placed else now_ns - round((now_s - edge.unix_s) * 1e9)
+            at_ns = placed or now_ns - round((now_s - edge.unix_s) * 1e9)
             marks = [Mark(run_id=run.id, at_ns=at_ns, pod=edge)]
             if edge.begins:
                 opened = RunOpened(name=run.name, devices=[edge.node], labels=step.labels)

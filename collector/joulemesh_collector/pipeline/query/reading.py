@@ -155,17 +155,12 @@ class Reader:
         """By layout. What is damaged, or tells of a problem, is noted."""
         if any(block.layout_id not in self.layouts for batch in batches for block in batch.blocks):
             self.reload_layouts()
-        widths = {layout.id: len(layout.channels) for layout in self.layouts.values()}
         blocks: dict[int, list[columns.Table]] = defaultdict(list)
-        for batch in batches:
-            try:
-                for block, table in list(columns.tables(batch, widths)):
-                    blocks[block.layout_id].append(table)
-                    if block.problem and self._inside(batch):
-                        layout = self.layouts[block.layout_id]
-                        self._problems[layout.id] = source_problems.problem_of(block, layout)
-            except CodecError as error:
-                self.note_damage(batch, error)
+        for batch, block, table in columns.pieces(batches, self.layouts, self.note_damage):
+            blocks[block.layout_id].append(table)
+            if block.problem and self._inside(batch):
+                layout = self.layouts[block.layout_id]
+                self._problems[layout.id] = source_problems.problem_of(block, layout)
         return blocks
 
     def note_damage(self, batch: ingest_pb2.Batch, error: CodecError) -> None:

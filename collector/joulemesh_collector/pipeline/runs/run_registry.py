@@ -333,7 +333,7 @@ class RunBook:
     def _on_line(self, node: str, wall_ns: int) -> int:
         if (placed := node_wall_to_line(self._store, node, wall_ns, self._line.epoch.id)) is None:
             raise _no_agent(node)
-        return placed.line_ns
+        return placed
 
     @staticmethod
     def _check_not_stopped(run: Run) -> None:

@@ -1,7 +1,7 @@
 """Batches to traces, and traces to batches."""
 
 from array import array
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 import numpy as np
 from zlib_ng import zlib_ng
@@ -14,6 +14,7 @@ from joulemesh_proto.codec import CodecError
 from joulemesh_proto.v1 import ingest_pb2, readings_pb2
 
 Table = chunk_codec.Table
+Piece = tuple[ingest_pb2.Batch, readings_pb2.Block, Table]
 
 
 def unpack(packed: bytes, count: int) -> Table:
@@ -48,6 +49,27 @@ def tables(
             raise CodecError("its stamps lie outside the span that it announces")
         yield block, table
         position += size
+
+
+def pieces(
+    batches: Iterable[ingest_pb2.Batch],
+    known: Mapping[int, readings_pb2.Layout],
+    damaged: Callable[[ingest_pb2.Batch, CodecError], object],
+) -> Iterator[Piece]:
+    """Each block of each batch. One that cannot be read whole goes to `damaged` instead."""
+    widths = {key: len(layout.channels) for key, layout in known.items()}
+    for batch in batches:
+        try:
+            yield from [(batch, block, table) for block, table in tables(batch, widths)]
+        except CodecError as error:
+            damaged(batch, error)
+
+
+def spanning(pieces: Sequence[Piece]) -> tuple[ingest_pb2.Batch, Table]:
+    """Of one layout: an empty batch that has the time of them all, and their readings."""
+    first_ns, last_ns = min(b.first_ns for b, _, _ in pieces), max(b.last_ns for b, _, _ in pieces)
+    table = np.concatenate([table for _, _, table in pieces], axis=1)
+    return ingest_pb2.Batch(first_ns=first_ns, last_ns=last_ns), table
 
 
 def traces(

@@ -1,23 +1,19 @@
 """Repacks a stream's many small batches into a chunk per source. No reading changes."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import groupby
 
-import numpy as np
-
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.pipeline.query import rollups
 from joulemesh_collector.pipeline.storage import chunk_codec, columns
 from joulemesh_collector.store.interface import Compaction, Store
 from joulemesh_proto import limits
-from joulemesh_proto.codec import CodecError
 from joulemesh_proto.v1 import ingest_pb2, readings_pb2
 
 CHUNK_TICKS = 750
 _STREAMS_PER_COMMIT = 32
 _VALUES_AT_ONCE = 125_000
 
-_Piece = tuple[ingest_pb2.Batch, readings_pb2.Block, columns.Table]
 _Unrolled = tuple[ingest_pb2.Batch, readings_pb2.Layout, columns.Table]
 """A chunk that waits for its rollup, since those are made several at a time."""
 
@@ -59,33 +55,24 @@ def _roll_up(unrolled: Sequence[_Unrolled]) -> None:
 def _chunks(
     batches: Sequence[ingest_pb2.Batch], layouts: Mapping[int, readings_pb2.Layout]
 ) -> Iterator[tuple[ingest_pb2.Batch, columns.Table | None]]:
-    widths = {key: len(layout.channels) for key, layout in layouts.items()}
-    by_layout: dict[int, list[_Piece]] = defaultdict(list)
-    for batch in batches:
-        try:
-            decoded = list(columns.tables(batch, widths))
-        except CodecError:
-            yield batch, None  # Kept as it is, so that reports go on naming the damage.
-            continue
-        for block, table in decoded:
-            by_layout[block.layout_id].append((batch, block, table))
+    damaged: list[ingest_pb2.Batch] = []
+    decoded = columns.pieces(batches, layouts, lambda batch, _: damaged.append(batch))
+    by_layout = grouped(decoded, lambda piece: piece[1].layout_id)
+    # They are kept as they are, so that reports go on naming the damage.
+    yield from ((batch, None) for batch in damaged)
     for pieces in by_layout.values():
         # A source's trouble stays with the stretch of time in which it had it.
         for _, alike in groupby(pieces, lambda piece: piece[1].problem):
             yield from _merged(list(alike))
 
 
-def _merged(pieces: list[_Piece]) -> Iterator[tuple[ingest_pb2.Batch, columns.Table]]:
+def _merged(pieces: list[columns.Piece]) -> Iterator[tuple[ingest_pb2.Batch, columns.Table]]:
     if len(pieces) > 1 and sum(table.size for _, _, table in pieces) > limits.VALUES_PER_BATCH:
         yield from _merged(pieces[: len(pieces) // 2])
         yield from _merged(pieces[len(pieces) // 2 :])
         return
-    table = np.concatenate([table for _, _, table in pieces], axis=1)
-    chunk = ingest_pb2.Batch(
-        first_ns=min(batch.first_ns for batch, _, _ in pieces),
-        last_ns=max(batch.last_ns for batch, _, _ in pieces),
-        blocks=[pieces[-1][1]],
-        chunk=chunk_codec.encode(table) if table.size else b"",
-    )
+    chunk, table = columns.spanning(pieces)
+    chunk.blocks.append(pieces[-1][1])
+    chunk.chunk = chunk_codec.encode(table) if table.size else b""
     chunk.blocks[0].ticks = table.shape[1]
     yield chunk, table

@@ -4,7 +4,7 @@ Packed, they are one zstd frame of MessagePack: for each channel its `Means` or 
 as bytes and its knots as their differences.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
@@ -30,48 +30,33 @@ def thin(
     known: Mapping[int, readings_pb2.Layout], batches: Sequence[ingest_pb2.Batch]
 ) -> list[ingest_pb2.Batch]:
     """What stands for those batches, which are in order."""
-    widths = {key: len(layout.channels) for key, layout in known.items()}
     made: list[ingest_pb2.Batch] = []
-    waiting: dict[int, _Stretch] = defaultdict(_Stretch)
-    for batch in batches:
-        try:
-            decoded = list(columns.tables(batch, widths))
-        except CodecError:
-            made.append(batch)  # It stays, so that reports go on naming the damage.
-            continue
-        for block, table in decoded:
-            (stretch := waiting[block.layout_id]).add(batch, block, table)
-            if stretch.values > _VALUES_AT_ONCE:
-                made.append(waiting.pop(block.layout_id).batch(known[block.layout_id]))
-    made += (each.batch(known[key]) for key, each in waiting.items() if widths[key] or each.problem)
+    waiting, values = defaultdict[int, list[columns.Piece]](list), Counter[int]()
+    # A damaged one stays, so that reports go on naming the damage.
+    for batch, block, table in columns.pieces(batches, known, lambda batch, _: made.append(batch)):
+        waiting[key := block.layout_id].append((batch, block, table))
+        values[key] += table.size
+        if values[key] > _VALUES_AT_ONCE:
+            made.append(_thinned(known[key], waiting.pop(key)))
+            del values[key]
+    for key, pieces in waiting.items():
+        if known[key].channels or any(block.problem for _, block, _ in pieces):
+            made.append(_thinned(known[key], pieces))
     for each in made:
         each.thinned = True
     return made
 
 
-class _Stretch:
-    """Readings of one layout."""
-
-    def __init__(self) -> None:
-        self._tables: list[columns.Table] = []
-        self._stamps: list[int] = []
-        self.values, self.problem = 0, ""
-
-    def add(self, batch: ingest_pb2.Batch, block: readings_pb2.Block, table: columns.Table) -> None:
-        self._tables.append(table)
-        self._stamps += batch.first_ns, batch.last_ns
-        self.values, self.problem = self.values + table.size, block.problem or self.problem
-
-    def batch(self, layout: readings_pb2.Layout) -> ingest_pb2.Batch:
-        table = np.concatenate(self._tables, axis=1)
-        made = ingest_pb2.Batch(first_ns=min(self._stamps), last_ns=max(self._stamps))
-        block = made.blocks.add(layout_id=layout.id, problem=self.problem)
-        if layout.channels and 0 < layout.interval_s <= _SLOWEST_S and table.shape[1] > 2:
-            packed = msgspec.msgpack.encode(list(_packed(layout, table)))
-            made.means = zstandard.ZstdCompressor(write_checksum=True).compress(packed)
-        elif table.size:
-            block.ticks, made.chunk = table.shape[1], chunk_codec.encode(table)
-        return made
+def _thinned(layout: readings_pb2.Layout, pieces: Sequence[columns.Piece]) -> ingest_pb2.Batch:
+    made, table = columns.spanning(pieces)
+    problem = next((block.problem for _, block, _ in reversed(pieces) if block.problem), "")
+    block = made.blocks.add(layout_id=layout.id, problem=problem)
+    if layout.channels and 0 < layout.interval_s <= _SLOWEST_S and table.shape[1] > 2:
+        packed = msgspec.msgpack.encode(list(_packed(layout, table)))
+        made.means = zstandard.ZstdCompressor(write_checksum=True).compress(packed)
+    elif table.size:
+        block.ticks, made.chunk = table.shape[1], chunk_codec.encode(table)
+    return made
 
 
 def _packed(layout: readings_pb2.Layout, table: columns.Table) -> Iterator[object]:
