@@ -129,7 +129,9 @@ class TestUnderTheGpuOperator:
             result = result_of(node, "train")
             assert "EnergyMeasured" in reader.type("joulemesh report")
         run = reader.only_run("train.json")
-        assert run["duration_s"] >= 3
+        # The kubelet gives whole seconds. Placing them by clock exchanges moves each by a millisecond.
+        assert round(run["duration_s"]) >= 3
+        assert run["duration_s"] == pytest.approx(round(run["duration_s"]), abs=0.05)
         for figures in (result, run | run["energy"]):
             assert mean_w(figures, "total_j") == pytest.approx(900, rel=0.01)
             assert mean_w(figures, "own_gpus_j") == pytest.approx(450, rel=0.02)
