@@ -2,7 +2,9 @@
 
 import pytest
 
+from joulemesh_collector.analysis.compare.verdicts import compare
 from joulemesh_collector.analysis.report.build import report_run
+from joulemesh_collector.model.comparison import Repeat, Terms
 from peers.builders.recordings import counter, findings, gpu, power, recording, system, trace
 
 OWN = "own_gpus_tokens_per_joule"
@@ -41,6 +43,19 @@ def test_two_servers_on_one_node(first, second, per_joule, warned):
     assert run.efficiency.get(OWN) == (per_joule and pytest.approx(per_joule))
     assert run.efficiency["tokens_per_joule"] == pytest.approx(7000 / 1160)
     assert (("work_not_own", None) in findings(run)) == warned
+
+
+def test_a_comparison_holds_the_own_gpus_against_their_own_work():
+    def compared(gpus, per):
+        groups = {
+            str(other): [Repeat(report(server(1000, gpus), server(other, "1")))] * 2
+            for other in (3000, 6000)
+        }
+        return compare(groups, Terms(metric="own_gpus_j", per=per))
+
+    assert [g.value.mean for g in compared("0", "tokens").groups] == pytest.approx([0.5, 0.5])
+    assert compared("0", None).pairs[0].obstacles == []
+    assert "of its own GPUs alone" in compared(None, "tokens").findings[0].message
 
 
 def test_a_nodes_counter_is_the_runs_while_no_other_gpu_works():

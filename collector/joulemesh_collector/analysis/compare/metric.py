@@ -75,6 +75,8 @@ class Metric:
                 f"has no interval for {self.key}, as in reports that an earlier joulemesh saved."
                 " Save it again with `report` or `analyze`."
             )
+        elif self.key in own and self.per:
+            said = f"has no count of {self.per} that is of its own GPUs alone; see its report."
         else:
             advice = "" if run.work else " `--work` or `--log` gives it work."
             said = f"has no {self.key}. It has: {', '.join(known)}.{advice}"
@@ -118,7 +120,14 @@ class Metric:
             declared_j=joules / read_j * sum(d.declared_j or 0.0 for d in devices),
             uncertainty=uncertainty,
         )
-        return replace(run, energy=narrow, devices=devices, mean_power_w=_mean_w(joules, run))
+        work = self._own_work(run) if kind == _OWN_GPUS else run.work
+        mean_w = joules / run.duration_s if run.duration_s else None
+        return replace(run, energy=narrow, devices=devices, work=work, mean_power_w=mean_w)
+
+    def _own_work(self, run: RunReport) -> dict[str, float]:
+        """A node's counters may hold the work of other GPUs, so nothing is divided by those."""
+        own = next((p.own_gpus_work for p in run.phases if p.name == PERFORMANCE), {})
+        return own if self.per else run.work | own
 
 
 def metric_of(key: str | None, per: str | None, runs: Iterable[RunReport] = ()) -> Metric:
@@ -177,10 +186,6 @@ def natural_key(repeats: Sequence[Repeat]) -> str:
 def shares_gpus(run: RunReport) -> bool:
     gpus = [part for device in run.devices for part in device.parts if part.boundary == "gpu"]
     return len({part.own for part in gpus}) > 1
-
-
-def _mean_w(joules: float, run: RunReport) -> float | None:
-    return joules / run.duration_s if run.duration_s else None
 
 
 def _in_phases(run: RunReport, whole: Energy, phases: Sequence[RunReport]) -> RunReport:
