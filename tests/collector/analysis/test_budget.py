@@ -8,7 +8,18 @@ import pytest
 
 from joulemesh_collector.analysis.report.build import report_run
 from joulemesh_collector.model.trace import DeviceClock
-from peers.builders.recordings import every, findings, gpu, phase, power, recording, system, trace
+from joulemesh_collector.render import phrases
+from peers.builders.recordings import (
+    counter,
+    every,
+    findings,
+    gpu,
+    phase,
+    power,
+    recording,
+    system,
+    trace,
+)
 
 
 def report(*traces, bound_s=0.0, **run):
@@ -115,6 +126,15 @@ def test_dynamic_energy_stands_beside_the_total():
     assert (energy.dynamic_low_j, energy.dynamic_j, energy.dynamic_high_j) == pytest.approx(
         expected
     )
+
+
+@pytest.mark.parametrize(
+    ("channel", "curve"), [(power(), 617.77), (counter(), lambda t: 2e10 + 617.77 * t)]
+)
+def test_a_constant_load_has_nothing_above_idle(channel, curve):
+    phases = phase("idle", (-100, -40.3)), phase("performance", (0, 100.1))
+    run = report(trace(channel, curve, every(0.7, -105, 105), interval_s=0.7), phases=phases)
+    assert dict(phrases.headline(run))["Above idle"].startswith("0 J ± ")
 
 
 def test_an_idle_phase_of_another_boundary_is_no_baseline():

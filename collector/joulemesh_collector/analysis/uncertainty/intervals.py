@@ -11,6 +11,8 @@ from joulemesh_collector.analysis.uncertainty.budget import Budget
 from joulemesh_collector.model.report import Energy
 
 _SYSTEMATIC = ("meter", "declared")
+_ROUNDING = 1e-7
+"""Sums that differ by less, as those of a counter that has run for years do, are the same."""
 
 
 def no_budgets() -> dict[str, Budget]:
@@ -42,7 +44,8 @@ def add_baseline(energy: Energy, duration_s: float, idle: Energy, idle_s: float)
     """A meter's gain is the same in both phases, so it scales the difference and no more."""
     scale = duration_s / idle_s
     energy.idle_power_w = idle.total_j / idle_s
-    energy.dynamic_j = energy.total_j - scale * idle.total_j
+    steady = math.isclose(energy.total_j, scale * idle.total_j, rel_tol=_ROUNDING)
+    energy.dynamic_j = 0.0 if steady else energy.total_j - scale * idle.total_j
     busy, calm = _terms(energy), _terms(idle)
     spreads = [
         busy.get(name, 0) - scale * calm.get(name, 0)
