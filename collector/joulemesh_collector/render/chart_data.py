@@ -8,11 +8,11 @@ from datetime import datetime
 import numpy as np
 
 from joulemesh_collector.model.report import RunReport
-from joulemesh_collector.model.timeline import Dip, Timeline
+from joulemesh_collector.model.timeline import Dip
 from joulemesh_collector.model.trace import Floats
 from joulemesh_collector.render import units
 from joulemesh_collector.render.heat_map import HeatMap
-from joulemesh_collector.render.time_chart import Axis, Rate, rate_title, role_label
+from joulemesh_collector.render.time_chart import Axis, Plot
 
 _LEVELS = (8000, 1000, 250, 120, 60, 30, 15)
 _BYTES_AT_LEAST = {8000: 3.0, 1000: 2.0}
@@ -21,23 +21,14 @@ _BYTES_AT_LEAST = {8000: 3.0, 1000: 2.0}
 
 def chart_data(
     run: RunReport,
-    timeline: Timeline,
     axis: Axis,
-    rates: Sequence[Rate],
+    plots: Sequence[Plot],
+    dips: Sequence[Dip],
     heat: HeatMap | None,
     room_bytes: int,
 ) -> dict[str, object]:
     """Seconds count from the start of the performance phase."""
-    series = [(role_label(run, role), "W", axis.values(w)) for role, w in timeline.power_w.items()]
-    if len(series) > 1:
-        series.append(("total", "W", np.sum([values for *_, values in series], axis=0)))
-    if estimated := [np.nan_to_num(axis.values(w)) for w in timeline.estimated_w.values()]:
-        series.append(("of that, estimated", "W", np.sum(estimated, axis=0)))
-    extremes = ("lowest", timeline.low_w), ("highest", timeline.peak_w)
-    series += [(name, "W", axis.values(watts)) for name, watts in extremes if watts]
-    for unit, values, counted in rates:
-        name = rate_title(unit) + ", the phase's mean" * (not counted)
-        series.append((name, "B/s" if unit == "bytes" else "", values))
+    series = (each for plot in plots for each in plot.series)
     return {
         "run": run.id,
         "zeroMs": round(1000 * datetime.fromisoformat(run.start).timestamp()),
@@ -45,7 +36,7 @@ def chart_data(
         "edges": (axis.edges - axis.zero_s).round(6).tolist(),
         "series": [[units.printable(name), unit, _short(values)] for name, unit, values in series],
         "rows": heat and _rows(heat, room_bytes),
-        "closeUps": [_close_up(dip, axis) for dip in timeline.dips],
+        "closeUps": [_close_up(dip, axis) for dip in dips],
     }
 
 

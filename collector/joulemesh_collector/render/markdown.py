@@ -1,7 +1,6 @@
 """The report in Markdown."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 
 from joulemesh_collector.model.report import Report, RunReport
 from joulemesh_collector.render import phrases, rules, scores, tables, units
@@ -12,30 +11,24 @@ from joulemesh_collector.render.units import label_text
 
 
 def markdown(report: Report) -> str:
-    several, findings = len(report.runs) > 1, tables.findings(report)
     blocks = [f"# Energy of {markdown_text(str(title(report)))}"]
-    blocks += [
-        f"> **{each.title}.** {markdown_text(each.text)}"
-        for each in notices(report.runs, [finding for _, finding in findings])
-    ]
-    if several:
+    blocks += [f"> **{each.title}.** {markdown_text(each.text)}" for each in notices(report)]
+    if len(report.runs) > 1:
         blocks += [_lines(phrases.together(report)), markdown_table(*tables.runs(report))]
-        for run, label in zip(report.runs, tables.labels(report.runs).values(), strict=False):
+        for run, label in zip(report.runs, tables.labels(report.runs), strict=True):
             blocks += [f"## {markdown_text(label)}", *_run(run, phrases.headline(run))]
     else:
         blocks += _run(report.runs[0], phrases.alone(report))
     blocks.append(markdown_text(scores.difference(report) or ""))
-    for name, checks in groupby(rules.worst_checks(report), lambda pair: pair[0].rules):
-        rows = [(c.id, rules.WORDS[c.verdict], c.rule, evidence) for c, evidence in checks]
+    for name, rulings in rules.checklists(report).items():
+        rows = [(c.id, rules.WORDS[c.verdict], c.rule, evidence) for c, evidence, _ in rulings]
         blocks += [
             f"## Rules of {markdown_text(name)}",
             "As joulemesh reads them; no official review.",
             markdown_table(("Id", "Verdict", "Rule", "Evidence"), rows),
         ]
-    if findings:
-        said = [
-            (each.severity, f"{text} ({each.code})") for each, text in phrases.condensed(findings)
-        ]
+    if findings := list(phrases.condensed(tables.findings(report))):
+        said = [(each.severity, f"{text} ({each.code})") for each, text in findings]
         blocks += ["## Findings", _lines(said)]
     return markdown_document(report, blocks)
 

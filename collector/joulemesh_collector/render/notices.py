@@ -1,10 +1,9 @@
 """What a reader must know before believing a figure."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.report import RunReport
+from joulemesh_collector.model.report import Report, RunReport
 from joulemesh_collector.render.phrases import PLURALS, barely_measured
 from joulemesh_collector.render.tables import NOTABLY_ESTIMATED
 from joulemesh_proto.channels import UNSTATED
@@ -16,7 +15,9 @@ class Notice(NamedTuple):
     text: str
 
 
-def notices(runs: Sequence[RunReport], findings: Sequence[Finding]) -> Iterator[Notice]:
+def notices(of: Report | RunReport) -> Iterator[Notice]:
+    runs = of.runs if isinstance(of, Report) else [of]
+
     def among(count: int) -> str:
         return f" ({count} of {len(runs)} runs)" if len(runs) > 1 else ""
 
@@ -46,7 +47,7 @@ def notices(runs: Sequence[RunReport], findings: Sequence[Finding]) -> Iterator[
         amount = f"{'Up to ' * (len(shares) > 1)}{max(shares):.0%}"
         text = f"{amount} of the energy is modelled, or filled in where there were no readings"
         yield Notice("warning", "ESTIMATED", f"{text}{among(len(shares))}.")
-    errors = (each.code for each in findings if each.severity == "error")
+    errors = (f.code for each in (*runs, of) for f in each.findings if f.severity == "error")
     if codes := dict.fromkeys(code for code in errors if code != "no_meter"):
         text = f"See the findings before using these figures: {', '.join(codes)}."
         yield Notice("error", "ERRORS", text)

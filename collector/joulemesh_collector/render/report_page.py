@@ -4,12 +4,11 @@ import base64
 import hashlib
 from collections.abc import Iterable, Iterator, Sequence
 from importlib import resources
-from itertools import accumulate, cycle, groupby
+from itertools import accumulate, cycle, starmap
 from typing import NamedTuple
 
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.report import DeviceReport, Energy, Report, RunReport
-from joulemesh_collector.model.rules import RuleCheck
+from joulemesh_collector.model.report import DeviceReport, Report, RunReport
 from joulemesh_collector.model.run import PERFORMANCE
 from joulemesh_collector.render import efficiency, phrases, rules, scores, tables, time_chart, units
 from joulemesh_collector.render.chart_data import chart_data
@@ -38,48 +37,25 @@ class Share(NamedTuple):
     joules: float
 
 
-class Tile(NamedTuple):
-    label: str
-    value: str
-    note: str
-
-
-class Ruling(NamedTuple):
-    check: RuleCheck
-    evidence: str
-    of_runs: list[tuple[str, RuleCheck]]
-    """Empty unless their evidence differs."""
-
-
 def report_page(report: Report) -> str:
-    script, findings = _script(), _least_measured_first(report)
-    condensed, several = list(phrases.condensed(findings)), len(report.runs) > 1
-    labels = tables.labels(report.runs)
-    rulings = [
-        Ruling(check, evidence, each if len({c.evidence for _, c in each}) > 1 else [])
-        for (check, evidence), each in zip(
-            rules.worst_checks(report), rules.by_rule(report), strict=True
-        )
-    ]
+    script, several = _script(), len(report.runs) > 1
     lines = list(phrases.together(report) if several else phrases.alone(report))
     return page(
         "report.html",
         report=report,
         title=title(report),
-        notices=list(notices(report.runs, [finding for _, finding in findings])),
-        troubles=[each for each in condensed if each[0].severity != "info"],
-        failed=[each for each in rulings if each.check.verdict == "fail"],
         mlperf=list(_mlperf(report, lines)),
         facts=[line for line in _rest(lines, several) if line[0] != "MLPerf"],
-        figures=efficiency.headline(report.summary, report.runs),
-        table=tables.runs(report),
-        runs=[_run(run, labels[run.id], room_bytes) for run, room_bytes in _rooms(report.runs)],
-        checklists=[(name, list(each)) for name, each in groupby(rulings, lambda r: r.check.rules)],
+        runs=list(starmap(_run, _rooms(report.runs))),
+        checklists=rules.checklists(report),
         verdicts=rules.WORDS,
-        findings=condensed,
-        phrases=phrases,
+        findings=list(phrases.condensed(_least_measured_first(report))),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
+        efficiency=efficiency,
+        notices=notices,
+        phrases=phrases,
+        tables=tables,
     )
 
 
@@ -125,40 +101,19 @@ def _mlperf(report: Report, lines: Iterable[phrases.Line]) -> Iterator[str]:
     yield from reasons[: 2 if storage else 1]
 
 
-def _run(run: RunReport, label: str, room_bytes: int | None) -> dict[str, object]:
+def _run(run: RunReport, room_bytes: int | None) -> dict[str, object]:
     notable = tables.notable_devices(run.devices)
     named = {device.name for device in notable}
-    others = [device for device in run.devices if device.name not in named]
     return {
         "run": run,
-        "label": label,
-        "notices": list(notices([run], run.findings)),
         "facts": _rest(phrases.headline(run)),
-        "figures": efficiency.headline(run, [run]),
-        "tiles": list(_tiles(run)),
         "charts": _charts(run, room_bytes),
-        "shares": list(_shares(run, run.energy)) if run.energy else [],
+        "shares": _shares(run),
         "clocks": _clocks(run.devices),
-        "models": tables.models(run),
-        "phases": tables.phases(run),
-        "devices": tables.devices(notable),
-        "other_devices": tables.devices(others if room_bytes else []),
-        "left_out": 0 if room_bytes else len(others),
+        "notable": notable,
+        "others": [device for device in run.devices if device.name not in named],
+        "abridged": room_bytes is None,
     }
-
-
-def _tiles(run: RunReport) -> Iterator[Tile]:
-    """What the energy cost the site. The intervals are among the facts."""
-    if site := run.facility:
-        of = "for the run's part" if run.energy and run.energy.is_split else ""
-        amounts = [
-            ("Cost", site.cost, site.currency or ""),
-            ("CO2e", site.co2e_kg, "kg"),
-            ("Water", site.water_l, "L"),
-        ]
-        for label, amount, unit in amounts:
-            if amount is not None:
-                yield Tile(label, f"{units.number(amount)} {unit}", of)
 
 
 def _rest(lines: Iterable[phrases.Line], several: bool = False) -> list[phrases.Line]:
@@ -170,9 +125,10 @@ def _charts(run: RunReport, room_bytes: int | None) -> dict[str, object] | None:
     timeline = run.timeline
     if timeline is None or not (timeline.power_w or timeline.rates):
         return None
-    axis, metered = time_chart.Axis(timeline), bool(run.energy and timeline.power_w)
+    axis = time_chart.Axis(timeline)
+    power = time_chart.power(run, timeline, axis) if run.energy and timeline.power_w else None
     rates = time_chart.rates(run, timeline, axis)
-    if not metered and not rates:
+    if not (plots := [power.plot, *rates] if power else rates):
         return None
     lanes = axis.lanes() if len(run.phases) > 1 else []
     others = dict.fromkeys(name for lane in lanes for name, _ in lane if name != PERFORMANCE)
@@ -182,16 +138,18 @@ def _charts(run: RunReport, room_bytes: int | None) -> dict[str, object] | None:
         "tints": {PERFORMANCE: "c1"} | dict(zip(others, cycle(_TINTS))),
         "marks": axis.marks(),
         "lanes": lanes,
-        "power": time_chart.power(run, timeline, axis) if metered else None,
-        "rates": list(time_chart.rate_plots(rates, axis)),
+        "power": power,
+        "rates": rates,
         "heat": heat,
         "dips": timeline.dips,
         "zero_s": axis.zero_s,
-        "data": chart_data(run, timeline, axis, rates, heat, room_bytes or _RUN_BYTES),
+        "data": chart_data(run, axis, plots, timeline.dips, heat, room_bytes or _RUN_BYTES),
     }
 
 
-def _shares(run: RunReport, energy: Energy) -> Iterator[tuple[str, list[Share]]]:
+def _shares(run: RunReport) -> Iterator[tuple[str, list[Share]]]:
+    if (energy := run.energy) is None:
+        return
     parts = phrases.part_shares(run)
     if parts and (rest_j := energy.total_j - sum(parts.values())) > 0:
         parts["not broken down"] = rest_j

@@ -2,9 +2,11 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from typing import NamedTuple
 
 from joulemesh_collector.model.finding import some
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.report import Report
 from joulemesh_collector.model.rules import RuleCheck
 
@@ -13,27 +15,34 @@ _VARIABLE = re.compile(r"(\S*\d\S*)")
 _FIGURE = re.compile(r"(-?[\d,]*\.?\d+(?:e[-+]\d+)?)(%?)")
 
 
-def by_rule(report: Report) -> Iterator[list[tuple[str, RuleCheck]]]:
-    """For each rule its checks, the worst first, each with its run's name."""
-    found: dict[tuple[str, str], list[tuple[str, RuleCheck]]] = defaultdict(list)
-    for name, checks in [*((run.name, run.rules) for run in report.runs), ("", report.rules)]:
-        for check in checks:
-            found[check.rules, check.id].append((name, check))
-    for _, checks_of_runs in sorted(found.items()):
-        yield sorted(checks_of_runs, key=lambda pair: list(WORDS).index(pair[1].verdict))
+class Ruling(NamedTuple):
+    check: RuleCheck
+    """The worst of a rule's checks."""
+    evidence: str
+    """That of all runs with its verdict."""
+    of_runs: list[tuple[str, RuleCheck]]
+    """Each with its run's name, the worst first. Empty unless their evidence differs."""
 
 
-def worst_checks(report: Report) -> Iterator[tuple[RuleCheck, str]]:
-    """For each rule, its worst verdict over the runs, and the evidence of all runs that have it."""
-    for checks in by_rule(report):
-        name, worst = checks[0]
-        said = [check.evidence for _, check in checks if check.verdict == worst.verdict]
-        runs = f"{len(said)} of {len(checks)} runs"
-        if len(said) == len(checks):
-            runs = f"all {len(said)} runs" + " alike" * (len(set(said)) == 1)
-        elif len(said) == 1:
-            runs = f"{name}; {runs}"
-        yield worst, _merged(said) + f" ({runs})" * (len(checks) > 1)
+def checklists(report: Report) -> dict[str, list[Ruling]]:
+    """By the name of the set of rules."""
+    checks = [(run.name, check) for run in report.runs for check in run.rules]
+    checks += [("", check) for check in report.rules]
+    checks.sort(key=lambda pair: list(WORDS).index(pair[1].verdict))
+    by_rule = grouped(checks, lambda pair: (pair[1].rules, pair[1].id))
+    return grouped((_ruling(by_rule[key]) for key in sorted(by_rule)), lambda r: r.check.rules)
+
+
+def _ruling(checks: list[tuple[str, RuleCheck]]) -> Ruling:
+    name, worst = checks[0]
+    said = [check.evidence for _, check in checks if check.verdict == worst.verdict]
+    runs = f"{len(said)} of {len(checks)} runs"
+    if len(said) == len(checks):
+        runs = f"all {len(said)} runs" + " alike" * (len(set(said)) == 1)
+    elif len(said) == 1:
+        runs = f"{name}; {runs}"
+    differs = any(check.evidence != worst.evidence for _, check in checks)
+    return Ruling(worst, _merged(said) + f" ({runs})" * (len(checks) > 1), checks * differs)
 
 
 def _merged(evidence: Sequence[str]) -> str:

@@ -10,8 +10,6 @@ from joulemesh_collector.render import efficiency, units
 
 MOST_DEVICES = 24
 NOTABLY_ESTIMATED = 0.05
-_SPARE = ("Attributed", "DC side", "MLPerf's", "Efficiency")
-"""Columns of the runs that are left out where no run has a figure."""
 
 
 class Table(NamedTuple):
@@ -20,27 +18,28 @@ class Table(NamedTuple):
     left: int = 1
     """So many columns hold words, and the others figures."""
 
-    def filled(self) -> "Table":
-        """Without the columns that no row has anything in, but for the first."""
+    def filled(self, *spare: str) -> "Table":
+        """Without the columns that no row has anything in: any but the first, or those named."""
         shown = [
             n
-            for n in range(len(self.header))
-            if not n or any(row[n] not in ("", units.UNKNOWN) for row in self.rows)
+            for n, name in enumerate(self.header)
+            if (name not in spare if spare else n == 0)
+            or any(row[n] not in ("", units.UNKNOWN) for row in self.rows)
         ]
         header, *rows = (tuple(row[n] for n in shown) for row in [self.header, *self.rows])
         return Table(header, rows, sum(n < self.left for n in shown))
 
 
-def labels(runs: Sequence[RunReport]) -> dict[str, str]:
-    """By id: the name, and the id too where names repeat."""
+def labels(runs: Sequence[RunReport]) -> list[str]:
+    """The name of each, and the id too where names repeat."""
     uses = Counter(run.name for run in runs)
-    return {run.id: run.name if uses[run.name] == 1 else f"{run.name} {run.id}" for run in runs}
+    return [run.name if uses[run.name] == 1 else f"{run.name} {run.id}" for run in runs]
 
 
 def findings(report: Report) -> list[tuple[str, Finding]]:
     """Each with its run's label, where there are several runs."""
-    named = labels(report.runs) if len(report.runs) > 1 else {}
-    of_runs = [(named.get(run.id, ""), each) for run in report.runs for each in run.findings]
+    named = zip(labels(report.runs) if len(report.runs) > 1 else [""], report.runs, strict=False)
+    of_runs = [(label, each) for label, run in named for each in run.findings]
     return of_runs + [("", finding) for finding in report.findings]
 
 
@@ -56,14 +55,11 @@ def phases(run: RunReport) -> Table:
             units.si(phase.energy.total_j if phase.energy else None, "J")
             + " (partial)" * bool(phase.energy and run.energy and _less(phase.energy, run.energy)),
             units.si(phase.mean_power_w, "W"),
+            efficiency.brief(phase, [run]) if run.tests_storage() else "",
         )
         for phase in run.phases
     ]
-    header = "Phase", "Time", "Energy", "Mean power"
-    figures = [efficiency.brief(phase, [run]) for phase in run.phases]
-    if not run.tests_storage() or set(figures) == {units.UNKNOWN}:
-        return Table(header, rows)
-    return Table((*header, "Efficiency"), [(*a, b) for a, b in zip(rows, figures, strict=True)])
+    return Table(("Phase", "Time", "Energy", "Mean power", "Efficiency"), rows).filled("Efficiency")
 
 
 def models(run: RunReport) -> Table | None:
@@ -120,19 +116,15 @@ def _role(device: DeviceReport) -> str:
 
 
 def runs(report: Report) -> Table:
-    named, kept = labels(report.runs), report.summary.runs
-    header = "Run", "Note", "Time", "Energy", *_SPARE[:-1], "Mean power", "Measured"
-    rows = [_run_row(run, named[run.id], run.id in kept) for run in report.runs]
-    columns = list(zip(header, *rows, strict=True))
-    if (report.mlperf or {}).get("suite") != "training":
-        figures = (efficiency.brief(r, [r]) if r.energy else units.UNKNOWN for r in report.runs)
-        columns.append(("Efficiency", *figures))
-    shown = [each for each in columns if each[0] not in _SPARE or set(each[1:]) != {units.UNKNOWN}]
-    heading, *body = zip(*shown, strict=True)
-    return Table(heading, body, left=2)
+    joules = "Attributed", "DC side", "MLPerf's"
+    header = "Run", "Note", "Time", "Energy", *joules, "Mean power", "Measured", "Efficiency"
+    named = zip(report.runs, labels(report.runs), strict=True)
+    rows = [_run_row(report, run, label) for run, label in named]
+    return Table(header, rows, left=2).filled(*joules, "Efficiency")
 
 
-def _run_row(run: RunReport, label: str, kept: bool) -> tuple[str, ...]:
+def _run_row(report: Report, run: RunReport, label: str) -> tuple[str, ...]:
+    kept, training = run.id in report.summary.runs, (report.mlperf or {}).get("suite") == "training"
     energy, official_j = run.energy, (run.mlperf or {}).get("energy_j")
     partial = energy is not None and energy.boundary == "partial"
     guessed = energy is not None and energy.estimated_j >= NOTABLY_ESTIMATED * energy.total_j > 0
@@ -147,4 +139,5 @@ def _run_row(run: RunReport, label: str, kept: bool) -> tuple[str, ...]:
         units.si(official_j if isinstance(official_j, float) else None, "J"),
         units.si(run.mean_power_w, "W"),
         f"{energy.measured_j / energy.total_j:.1%}" if energy and energy.total_j else units.UNKNOWN,
+        efficiency.brief(run, [run]) if energy and not training else units.UNKNOWN,
     )

@@ -1,7 +1,6 @@
 """The report in a terminal."""
 
 from collections.abc import Iterable, Iterator
-from itertools import groupby
 from typing import TextIO
 
 from rich.console import Group, RenderableType
@@ -57,13 +56,13 @@ def _runs(report: Report) -> Iterator[RenderableType]:
 
 
 def _rules(report: Report) -> Iterator[RenderableType]:
-    for name, checks in groupby(rules.worst_checks(report), lambda pair: pair[0].rules):
+    for name, rulings in rules.checklists(report).items():
         rows = (
             (
                 text(f"{check.id} {rules.WORDS[check.verdict]}", _VERDICT_STYLES[check.verdict]),
                 text(f"{check.rule}: {evidence}"),
             )
-            for check, evidence in checks
+            for check, evidence, _ in rulings
         )
         title = text(f"  Rules of {name}, as joulemesh reads them; no official review", "dim")
         yield Group(title, terminal.labelled(rows))

@@ -1,6 +1,6 @@
 """Lays out a run's power and throughput over time. Places are percentages of the plot."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from joulemesh_collector.model.report import RunReport
 from joulemesh_collector.model.run import PERFORMANCE
 from joulemesh_collector.model.timeline import Timeline, Values
 from joulemesh_collector.model.trace import Floats
+from joulemesh_collector.model.windows import merged
 from joulemesh_collector.render import axes, phrases, units
 from joulemesh_proto.channels import UNSTATED, WHOLE_BOUNDARIES
 
@@ -36,6 +37,8 @@ class Plot(NamedTuple):
     marks: list[Mark]
     areas: list[Area]
     """Each reaches down to zero, and hides a part of the one before."""
+    series: Sequence[tuple[str, str, Floats]] = ()
+    """What the pointer reads: names, units and values."""
 
 
 class Axis:
@@ -88,9 +91,6 @@ class Axis:
                 lanes[lane] += [(name, stretch) for stretch in shown]
         return [lane for lane in lanes if lane]
 
-    def path(self, values: Floats, top: float) -> str:
-        return steps_path(self.places, values, top)
-
     def band(self, low: Floats, high: Floats, top: float) -> str:
         boxes = zip(self.places, self.places[1:], 100 * low / top, 100 * high / top, strict=False)
         return "".join(
@@ -110,13 +110,8 @@ def steps_path(places: Floats, values: Floats, top: float) -> str:
 
 
 def _merged(pairs: Floats) -> list[Stretch]:
-    merged: list[list[float]] = []
-    for left, right in pairs.tolist():
-        if merged and left - merged[-1][1] < _HAIR:
-            merged[-1][1] = right
-        elif right > left:
-            merged.append([left, right])
-    return [(round(left, 5), round(right - left, 5)) for left, right in merged]
+    near = merged((left, right + _HAIR) for left, right in pairs.tolist() if right > left)
+    return [(round(left, 5), round(right - _HAIR - left, 5)) for left, right in near]
 
 
 def scale(highest: float, unit: str, most: int) -> tuple[float, list[Mark]]:
@@ -151,13 +146,14 @@ def power(run: RunReport, timeline: Timeline, axis: Axis) -> Power:
     top, marks = scale(1.04 * float(np.nanmax(peaks)), "W", 6)
     order = [*COLOURS, *timeline.power_w]
     roles = sorted(timeline.power_w, key=order.index)
-    stack = np.cumsum([axis.values(timeline.power_w[role]) for role in roles], axis=0)
+    each_w = {role: axis.values(watts) for role, watts in timeline.power_w.items()}
+    stack = np.cumsum([each_w[role] for role in roles], axis=0)
     areas = [
-        Area(role_label(run, role), COLOURS.get(role, "c6"), axis.path(level, top))
+        Area(role_label(run, role), COLOURS.get(role, "c6"), steps_path(axis.places, level, top))
         for role, level in zip(roles, stack, strict=True)
     ]
     if np.nanmax(peaks - stack[-1]) > 0.01 * top:
-        areas.append(Area("a step's high", "highest", axis.path(peaks, top)))
+        areas.append(Area("a step's high", "highest", steps_path(axis.places, peaks, top)))
     guessed = [np.nan_to_num(axis.values(timeline.estimated_w[role])) for role in roles]
     estimated = "".join(
         axis.band(level - part, level, top)
@@ -165,9 +161,13 @@ def power(run: RunReport, timeline: Timeline, axis: Axis) -> Power:
         if part.max() > 1e-3 * top
     )
     lows = axis.values(timeline.low_w) if timeline.low_w else stack[-1]
+    read = {role_label(run, role): watts for role, watts in each_w.items()}
+    read |= {"total": stack[-1]} if len(roles) > 1 else {}
+    read["of that, estimated"] = np.sum(guessed, axis=0)
+    read |= {"lowest": lows, "highest": peaks} if timeline.low_w else {"highest": peaks}
     at = int(np.nan_to_num(peaks * timed).argmax())
     return Power(
-        Plot("Power", "", marks, areas[::-1]),
+        Plot("Power", "", marks, areas[::-1], [(name, "W", w) for name, w in read.items()]),
         mean=100 * (run.mean_power_w or 0) / top,
         peak=(float(axis.places[at : at + 2].mean()), 100 * (run.peak_power_w or 0) / top),
         lows=axis.band(lows, stack[-1], top) if np.nanmax(stack[-1] - lows) > 0.01 * top else "",
@@ -177,37 +177,27 @@ def power(run: RunReport, timeline: Timeline, axis: Axis) -> Power:
     )
 
 
-class Rate(NamedTuple):
-    unit: str
-    values: Floats
-    counted: bool
-
-
-def rates(run: RunReport, timeline: Timeline, axis: Axis) -> list[Rate]:
-    """Work that no counter followed is known only as the mean of its phase."""
+def rates(run: RunReport, timeline: Timeline, axis: Axis) -> list[Plot]:
+    """Work that no counter followed is known only as the mean of its phase, and comes last."""
     found = []
-    for unit in dict.fromkeys([*run.work, *timeline.rates]):
-        if unit == "bytes" and not run.moved_data():
-            continue
-        if unit in timeline.rates:
-            found.append(Rate(unit, axis.values(timeline.rates[unit]), counted=True))
+    for unit in sorted(run.work | timeline.rates, key=lambda unit: unit not in timeline.rates):
+        if counted := unit in timeline.rates:
+            values = axis.values(timeline.rates[unit])
         else:
-            mean = axis.within(PERFORMANCE) * run.work[unit] / run.duration_s
-            found.append(Rate(unit, mean, counted=False))
-    found = [each for each in found if np.nan_to_num(each.values).any()]
-    return sorted(found, key=lambda each: not each.counted)[:_MOST_RATES]
+            values = axis.within(PERFORMANCE) * run.work[unit] / run.duration_s
+        if np.nan_to_num(values).any() and (unit != "bytes" or run.moved_data()):
+            found.append(_rate(unit, values, axis, counted=counted))
+    return found[:_MOST_RATES]
 
 
-def rate_plots(shown: Sequence[Rate], axis: Axis) -> Iterator[Plot]:
-    for unit, values, counted in shown:
-        highest, symbol = float(np.nanmax(values)), "B/s" if unit == "bytes" else ""
-        top, marks, note = *scale(highest, symbol, 3), "from counters"
-        if not counted:
-            top, marks = highest, [(100.0, units.short(highest, symbol))]
-            note = "the phase's mean, since only its total is known"
-        area = Area(unit, "counted" if counted else "stated", axis.path(values, top))
-        yield Plot(rate_title(unit), note, marks, [area])
-
-
-def rate_title(unit: str) -> str:
-    return "Storage traffic" if unit == "bytes" else f"{unit.replace('_', ' ')}/s"
+def _rate(unit: str, values: Floats, axis: Axis, *, counted: bool) -> Plot:
+    title, symbol = f"{unit.replace('_', ' ')}/s", ""
+    if unit == "bytes":
+        title, symbol = "Storage traffic", "B/s"
+    highest = float(np.nanmax(values))
+    top, marks, name, note = *scale(highest, symbol, 3), title, "from counters"
+    if not counted:
+        top, marks = highest, [(100.0, units.short(highest, symbol))]
+        name, note = f"{title}, the phase's mean", "the phase's mean, since only its total is known"
+    area = Area(unit, "counted" if counted else "stated", steps_path(axis.places, values, top))
+    return Plot(title, note, marks, [area], [(name, symbol, values)])

@@ -31,6 +31,7 @@ def usage_page(usage: Usage, zone: tzinfo | None) -> str:
         title=title(usage, zone),
         total=total(usage),
         shares=[(*layer, units.si(j / 3600, "Wh"), j) for layer, j in joules.items()],
+        findings=[(each, each.message) for each in usage.findings],
         plot=plot,
         marks=marks,
         table=shown._replace(rows=shown.rows[:_MOST_ROWS]),
