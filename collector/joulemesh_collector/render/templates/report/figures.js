@@ -28,9 +28,10 @@ class Rows {
     return mean < 0 ? null : [(mean - plane(1)) * quantum, mean * quantum, (mean + plane(2)) * quantum];
   }
 
-  // How far off the page's rounding may have left a row's watts, where that shows in four digits.
-  rounding(row) {
-    return this.coarse ? this.quanta[row] / 2 : 0;
+  // All that is told of a step. `rounding` is how far off the page may have it, if four digits show that.
+  step(row, step) {
+    const [low, mean, high] = this.watts(row, step) ?? [null, null, null];
+    return { low, mean, high, median: this.median[step], rounding: this.coarse ? this.quanta[row] / 2 : 0 };
   }
 
   // What each cell shows on either scale. `_cells` in heat_map.py is alike.
@@ -76,10 +77,7 @@ async function readFigures(section, zeroMs) {
 function traceOf({ edges, rows, closeUps }, name, from, to) {
   const row = rows?.names.indexOf(name) ?? -1;
   if (row < 0) return [];
-  let steps = rows.median.map((median, step) => {
-    const [low, mean, high] = rows.watts(row, step) ?? [null, null, null];
-    return { from: edges[step], to: edges[step + 1], low, mean, high, median, rounding: rows.rounding(row) };
-  });
+  let steps = rows.median.map((_, step) => ({ from: edges[step], to: edges[step + 1], ...rows.step(row, step) }));
   const near = closeUps.find((each) => each.name === name);
   const [first, last] = [near?.edges[0], near?.edges.at(-1)];
   const finer = near && near.watts.length > 1.5 * (stepAt(edges, last) - stepAt(edges, first));

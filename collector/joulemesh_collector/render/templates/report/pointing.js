@@ -29,8 +29,8 @@ function reading(view, plot, seconds, line, snapS) {
   const sharing = linesOf(rows.blocks[plot.dataset.block])[line];
   const cell = rows.furthest(sharing, ...stepsIn(edges, seconds - snapS, seconds + snapS), step);
   step = cell.step;
-  const [low, mean, high] = rows.watts(cell.row, step) ?? [null, null, null], name = rows.names[cell.row];
-  return { from: edges[step], to: edges[step + 1], name, lines: [name, ...spread({ low, mean, high, median: rows.median[step], rounding: rows.rounding(cell.row) })] };
+  const name = rows.names[cell.row];
+  return { from: edges[step], to: edges[step + 1], name, lines: [name, ...spread(rows.step(cell.row, step))] };
 }
 
 function listen(view) {
