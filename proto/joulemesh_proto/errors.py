@@ -7,3 +7,8 @@ class JoulemeshError(Exception):
 
 class InputError(JoulemeshError):
     """An argument, a setting or a file is wrong. Commands exit with 2."""
+
+
+def cause(error: Exception) -> str:
+    """For a message. The words of an error that was not foreseen may not say what it is."""
+    return str(error) if isinstance(error, JoulemeshError) else f"{type(error).__name__}: {error}"

@@ -19,7 +19,7 @@ from joulemesh.options import declaring
 from joulemesh.slurm import job
 from joulemesh.terminal.output import say, start_logging
 from joulemesh_proto.clock import Clock
-from joulemesh_proto.errors import InputError
+from joulemesh_proto.errors import InputError, cause
 from joulemesh_proto.v1.marks_pb2 import RunClosed
 
 _POLL_S = 0.02
@@ -34,9 +34,7 @@ def host(request: dict[str, Any]) -> None:
             gpus = measurement.ranks_gpus if measurement else None
             relay = Relay(shared, sender, joined=not measurement, gpus=gpus)
         except Exception as error:
-            shared.announce(
-                {"error": planning.cause(error), "input": isinstance(error, InputError)}
-            )
+            shared.announce({"error": cause(error), "input": isinstance(error, InputError)})
             _await_end(shared)
             return
         try:
@@ -53,7 +51,7 @@ def host(request: dict[str, Any]) -> None:
                 sender.end()
                 sender.last_try()
     except Exception as error:
-        say(f"error: {planning.cause(error)}")
+        say(f"error: {cause(error)}")
     finally:
         shared.remove()
 

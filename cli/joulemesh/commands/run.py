@@ -13,7 +13,7 @@ from typing import Any
 import click
 
 from joulemesh.marks import journal
-from joulemesh.measuring import enclosing, gpu_choice, idling, planning
+from joulemesh.measuring import enclosing, gpu_choice, idling
 from joulemesh.measuring.benchmark_log import BenchmarkLog
 from joulemesh.measuring.child import Child, exit_like
 from joulemesh.measuring.measurement import Measurement
@@ -26,7 +26,7 @@ from joulemesh.terminal.output import Output, say, start_logging
 from joulemesh_collector.model.mark_findings import add_loss
 from joulemesh_proto import limits
 from joulemesh_proto.clock import Clock
-from joulemesh_proto.errors import InputError
+from joulemesh_proto.errors import InputError, cause
 from joulemesh_proto.v1.marks_pb2 import RunClosed
 from joulemesh_proto.v1.runs_pb2 import GetReportRequest
 
@@ -122,14 +122,14 @@ def _measure(
         measurement.start()
         ended_by = idling.measure_idle(measurement, idle_s) if idle_s else None
     except Exception as error:
-        say(f"error: {planning.cause(error)}; the command runs unmeasured")
+        say(f"error: {cause(error)}; the command runs unmeasured")
         return _run(child, peers) or int(output.strict)
     if ended_by is not None:
         say("interrupted while measuring idle power; the command was not started")
         try:
             measurement.stop({}, RunClosed(exit_status=-ended_by))
         except Exception as error:
-            say(f"error: {planning.cause(error)}")
+            say(f"error: {cause(error)}")
         return -ended_by
     enclosure = enclosing.Enclosure(measurement.sender, peers, gpus=measurement.ranks_gpus)
     child.add_variables(enclosure.variables)
@@ -156,7 +156,7 @@ def _measure(
         say("interrupted; the run is kept, and `joulemesh report` shows it")
         failed = int(output.strict)
     except Exception as error:
-        say(f"error: {planning.cause(error)}")
+        say(f"error: {cause(error)}")
         if log is not None and not stopped and isinstance(measurement, OnCluster):
             words = shlex.join(["--log", str(log.path), "--log-node", log.node])
             say(f"for the log's own phases, put {words} in place of --start and --end")

@@ -11,7 +11,7 @@ from joulemesh_collector.model import marks
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import Facts, Run
 from joulemesh_proto import limits
-from joulemesh_proto.errors import InputError, JoulemeshError
+from joulemesh_proto.errors import InputError, cause
 from joulemesh_proto.v1 import marks_pb2, runs_pb2
 
 
@@ -76,8 +76,7 @@ class BenchmarkLog:
             ]
         except Exception as error:
             # No fault of a reader may cost the command its measurement.
-            cause = str(error) if isinstance(error, JoulemeshError) else repr(error)
-            message = f"The log is not used, so the result is of the whole command: {cause}."
+            message = f"The log is not used, so the result is of the whole command: {cause(error)}."
             self._note(backend, run_id, Finding("log_unused", "error", message))
             return [run_id]
         message = (

@@ -18,7 +18,7 @@ from joulemesh_agent.config import AgentConfig, load_config
 from joulemesh_collector.model.marks import check_mark
 from joulemesh_collector.model.system_names import refuse_slips
 from joulemesh_proto import collectors, nodeset, transport
-from joulemesh_proto.errors import InputError, JoulemeshError
+from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import marks_pb2
 
 
@@ -89,7 +89,3 @@ class Setup:
         refuse_slips(self.stated.system, opened.devices)
         check_mark(marks_pb2.Mark(run_id="new", opened=opened))
         return measurement
-
-
-def cause(error: Exception) -> str:
-    return str(error) if isinstance(error, JoulemeshError) else f"{type(error).__name__}: {error}"

@@ -1,7 +1,5 @@
 """Starts and stops the collector's gRPC server and what it rests on."""
 
-import asyncio
-import logging
 import socket
 from collections.abc import AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager, closing
@@ -24,19 +22,16 @@ from joulemesh_collector.service.grpc.runs import RunService
 from joulemesh_collector.service.grpc.tls import server_credentials
 from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.jobs import mirroring, pod_runs
-from joulemesh_collector.service.jobs.background import in_background
+from joulemesh_collector.service.jobs.background import in_background, repeat
 from joulemesh_collector.service.jobs.monitor import Monitor
 from joulemesh_collector.service.jobs.retaining import retain
 from joulemesh_collector.service.jobs.settling import settle_runs
 from joulemesh_collector.service.jobs.upkeep import keep_up
 from joulemesh_collector.service.listening import explained, listening
 from joulemesh_collector.store import Location, open_store
-from joulemesh_collector.store.interface import StoreError
 from joulemesh_collector.store.ownership import serving
 from joulemesh_proto import transport
 from joulemesh_proto.v1 import ingest_pb2_grpc, live_pb2_grpc, peers_pb2_grpc, runs_pb2_grpc
-
-log = logging.getLogger(__name__)
 
 _SERVICES = ("joulemesh.v1.IngestService", "joulemesh.v1.RunService", "joulemesh.v1.LiveService")
 _GRACE_S = 0.5
@@ -99,7 +94,8 @@ async def running_collector(config: CollectorConfig, location: Location) -> Asyn
         stack.push_async_callback(server.stop, _GRACE_S)
         stack.callback(ingest.end_streams)
         stack.push_async_callback(checks.enter_graceful_shutdown)
-        jobs = [gate.watch(), _watch_wall(marking, line), peers.run()]
+        wall = repeat(lambda: marking.call(line.note_wall, marking.store), 1.0, "noting the time")
+        jobs = [gate.watch(), wall, peers.run()]
         jobs += keep_up(config, location, marking), retain(config, location, marking, line)
         jobs.append(settle_runs(location, marking, line))
         if config.influxdb:
@@ -129,12 +125,3 @@ def _bind(server: grpc.aio.Server, host: str, port: int, tls: grpc.ServerCredent
         pass
     with explained(host, port):
         return server.add_secure_port(address, tls) if tls else server.add_insecure_port(address)
-
-
-async def _watch_wall(thread: StoreThread, line: Line) -> None:
-    while True:
-        await asyncio.sleep(1.0)
-        try:
-            await thread.call(line.note_wall, thread.store)
-        except StoreError as error:
-            log.error("%s", error)

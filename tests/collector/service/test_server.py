@@ -119,7 +119,7 @@ def test_a_report_waits_for_its_agent_and_outlives_its_process(address, connecti
 
 def test_a_long_report_does_not_hold_up_the_stop(tmp_path):
     async def abandon():
-        workers = Workers(1)
+        workers = Workers(tmp_path)
         job = asyncio.create_task(workers.call(stuck_report.run, tmp_path))
         await asyncio.to_thread(until, lambda: list(tmp_path.glob("*.pid")))
         job.cancel()

@@ -10,7 +10,7 @@ from joulemesh_proto.errors import JoulemeshError
 
 usual = resource.getrlimit(resource.RLIMIT_FSIZE)
 resource.setrlimit(resource.RLIMIT_FSIZE, (0, usual[1]))
-workers = Workers(1)
+workers = Workers(None)
 try:
     asyncio.run(workers.call(abs, -1))
 except JoulemeshError as error:

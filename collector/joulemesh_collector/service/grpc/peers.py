@@ -16,6 +16,7 @@ from joulemesh_collector.pipeline.clocks.peer_exchanges import TieLog
 from joulemesh_collector.pipeline.clocks.timebase import Line
 from joulemesh_collector.service.config import CollectorConfig
 from joulemesh_collector.service.grpc.writer import StoreThread
+from joulemesh_collector.service.jobs.background import repeat
 from joulemesh_proto import transport
 from joulemesh_proto.credentials import Credentials, Secrets
 from joulemesh_proto.errors import InputError, JoulemeshError
@@ -115,9 +116,10 @@ class Peers(peers_pb2_grpc.PeerServiceServicer):
 
     async def run(self) -> None:
         """Until it is cancelled."""
+        lost = "ties to other collectors are lost, so clock bounds grow"
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._keep_storing())
+                tasks.create_task(repeat(self._store_ties, 0, lost))
                 for peer in self._peers:
                     tasks.create_task(self._keep_tied(peer))
                     tasks.create_task(self._keep_relaying(peer))
@@ -189,19 +191,11 @@ class Peers(peers_pb2_grpc.PeerServiceServicer):
                 " readings of one of them; reboot the machine that was cloned"
             )
 
-    async def _keep_storing(self) -> None:
+    async def _store_ties(self) -> None:
         """Apart from the pings, or a slow write would hold up the burst at an edge."""
-        failing = False
-        while True:
-            exchanges = [await self._unstored.get()]
-            exchanges += [self._unstored.get_nowait() for _ in range(self._unstored.qsize())]
-            try:
-                await self._thread.call(self._log.add, exchanges)
-                failing = False
-            except JoulemeshError as error:
-                if not failing:
-                    log.error("ties to other collectors are lost, so clock bounds grow: %s", error)
-                failing = True
+        exchanges = [await self._unstored.get()]
+        exchanges += [self._unstored.get_nowait() for _ in range(self._unstored.qsize())]
+        await self._thread.call(self._log.add, exchanges)
 
     def _burst(self, stub: peers_pb2_grpc.PeerServiceStub) -> peers_pb2.TieResponse:
         """The answer that came quickest."""

@@ -18,7 +18,7 @@ from joulemesh_collector.pipeline.runs.run_registry import Change, RunBook
 from joulemesh_collector.pipeline.usage import query as usage
 from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.jobs import answers
-from joulemesh_collector.service.jobs.store_workers import StoreWorkers
+from joulemesh_collector.service.jobs.workers import Workers
 from joulemesh_collector.store import Location
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import marks_pb2, runs_pb2, runs_pb2_grpc
@@ -52,10 +52,10 @@ class RunService(runs_pb2_grpc.RunServiceServicer):
         self._line, self._flush, self._system = line, flush, system
         self._call, self._store = thread.call, thread.store
         self._book = RunBook(thread.store, line)
-        self._workers = StoreWorkers(location, 2)
-        self._quick = StoreWorkers(location)
+        self._workers = Workers(location, 2)
+        self._quick = Workers(location)
         """For what must not wait for a large report."""
-        self._slow = StoreWorkers(location)
+        self._slow = Workers(location)
         """For what no report must wait for."""
 
     def close(self) -> None:

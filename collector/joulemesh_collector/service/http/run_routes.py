@@ -40,7 +40,7 @@ class RunRoutes:
     def __init__(
         self, runs: RunService, users: local_users.LocalUsers | None, location: Location, line: Line
     ) -> None:
-        self._runs, self._users, self._workers = runs, users, Workers(1)
+        self._runs, self._users, self._workers = runs, users, Workers(location)
         self._thread = thread = StoreThread(open_store(location), "browsing")
         self._book = RunBook(thread.store, line)
         self._search = Search(thread.store, self._book)

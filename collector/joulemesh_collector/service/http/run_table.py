@@ -17,8 +17,7 @@ from joulemesh_collector.pipeline.runs.search import Search
 from joulemesh_collector.render.runs import duration_s
 from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.http.shapes import TableQuery
-from joulemesh_collector.service.jobs.store_workers import StoreWorkers
-from joulemesh_collector.service.jobs.workers import lower_priority
+from joulemesh_collector.service.jobs.workers import Workers
 from joulemesh_collector.store import Location
 from joulemesh_collector.store.interface import RunEntry, Store
 from joulemesh_proto import nodeset
@@ -48,7 +47,7 @@ class _Kept(NamedTuple):
 class RunTables:
     def __init__(self, location: Location, thread: StoreThread, line: Line, search: Search) -> None:
         self._thread, self._line, self._search = thread, line, search
-        self._book, self._workers = RunBook(thread.store, line), StoreWorkers(location)
+        self._book, self._workers = RunBook(thread.store, line), Workers(location, nice=True)
         self._kept: dict[str, _Kept] = {}
         self._making: asyncio.Task[None] | None = None
 
@@ -154,7 +153,6 @@ def _headlines(
     store: Store, run_ids: list[str], now_ns: int
 ) -> list[tuple[Headline | None, float]]:
     """Of as many as there is time for, each with the CPU time that it took."""
-    lower_priority()
     made, deadline_s = [], time.monotonic() + _WORK_S
     for run_id in run_ids:
         made.append(_headline(store, run_id, now_ns))

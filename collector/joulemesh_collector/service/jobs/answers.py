@@ -9,7 +9,7 @@ from typing import IO
 import msgspec
 
 from joulemesh_collector.pipeline.usage.query import usage
-from joulemesh_collector.service.jobs.store_workers import StoreWorkers
+from joulemesh_collector.service.jobs.workers import Workers
 from joulemesh_collector.store import Location
 from joulemesh_collector.store.interface import Store
 from joulemesh_proto.errors import JoulemeshError
@@ -60,9 +60,7 @@ def store_json(location: Location) -> bytes:
     return msgspec.json.encode(overview(location) | {"served": True})
 
 
-async def bundle(
-    workers: StoreWorkers, request: GetReportRequest, now_ns: int
-) -> AsyncIterator[bytes]:
+async def bundle(workers: Workers, request: GetReportRequest, now_ns: int) -> AsyncIterator[bytes]:
     """Of one run, in pieces. It is made whole first, so that a failure is never a short file."""
     try:
         with tempfile.NamedTemporaryFile(prefix="joulemesh-bundle-") as body:

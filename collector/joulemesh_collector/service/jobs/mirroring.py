@@ -10,10 +10,10 @@ from joulemesh_collector.model.system import System
 from joulemesh_collector.pipeline.clocks.timebase import Line
 from joulemesh_collector.pipeline.mirror.cursor import CursorFile
 from joulemesh_collector.pipeline.mirror.settings import MirrorConfig
-from joulemesh_collector.service.jobs.workers import Workers, lower_priority
+from joulemesh_collector.service.jobs.workers import Workers
 from joulemesh_collector.store import Location, open_store
 from joulemesh_collector.store.interface import Store
-from joulemesh_proto.errors import JoulemeshError
+from joulemesh_proto.errors import cause
 
 log = logging.getLogger(__name__)
 
@@ -43,16 +43,14 @@ async def keep_mirroring(config: MirrorConfig, system: System, location: Locatio
             logged[kind] = now_s + _WARN_AGAIN_S
 
     retry_s = 0.0
-    with closing(Workers(1)) as workers:
+    with closing(Workers(location, nice=True)) as workers:
         while True:
             try:
                 behind, warnings, failure, asked_s = await workers.call(
                     _advance, config, system, location
                 )
-            except JoulemeshError as error:
-                behind, warnings, failure, asked_s = True, [], str(error), None
             except Exception as error:
-                behind, warnings, failure, asked_s = True, [], repr(error), None
+                behind, warnings, failure, asked_s = True, [], cause(error), None
             for warning in warnings:
                 warn(warning)
             if failure:
@@ -90,7 +88,6 @@ def _advance(config: MirrorConfig, system: System, location: Location) -> _Outco
 def _rounds(config: MirrorConfig, system: System, location: Location) -> Iterator[_Outcome]:
     from joulemesh_collector.pipeline.mirror.rounds import Mirror
 
-    lower_priority()
     with (
         closing(open_store(location)) as store,
         closing(Mirror(store, config, system, config.cursor_file(location))) as mirror,

@@ -15,9 +15,9 @@ from joulemesh_collector.model.system import System
 from joulemesh_collector.pipeline.clocks.timebase import Line, LineTime
 from joulemesh_collector.pipeline.live import dismissals
 from joulemesh_collector.service.grpc.writer import Intake, StoreThread
-from joulemesh_collector.service.jobs.workers import Workers, lower_priority
+from joulemesh_collector.service.jobs.workers import Workers
 from joulemesh_collector.store import Location, open_store
-from joulemesh_proto.errors import InputError, JoulemeshError
+from joulemesh_proto.errors import InputError, JoulemeshError, cause
 from joulemesh_proto.exposition import Page
 from joulemesh_proto.v1 import live_pb2, live_pb2_grpc
 
@@ -75,7 +75,7 @@ class Monitor(live_pb2_grpc.LiveServiceServicer):
         self._line, self._thread, self._intake = line, thread, intake
         self._hurry = hurry
         self._watched_until_s = self._rest_until_s = 0.0
-        self._workers = Workers(1)
+        self._workers = Workers(location, nice=True)
         self._last: _Look | None = None
         self._looking: asyncio.Task[None] | None = None
         self._probing: asyncio.Task[bool] | None = None
@@ -183,7 +183,7 @@ class Monitor(live_pb2_grpc.LiveServiceServicer):
             )
         except Exception as error:
             self._last = None
-            errors = [str(error) if isinstance(error, JoulemeshError) else repr(error)]
+            errors = [cause(error)]
         else:
             self._last = _Look(began_s, time.monotonic(), state, page)
         ended_s = time.monotonic()
@@ -203,7 +203,6 @@ def _look(
 
     global _watch
     if _watch is None:
-        lower_priority()
         _watch = Watch(open_store(location), system, now_ns, mirror_cursor)
     state = _watch.look(now_ns, history=history)
     return msgspec.json.encode(state), metrics(state), state.errors

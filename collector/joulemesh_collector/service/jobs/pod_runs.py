@@ -3,8 +3,9 @@
 import asyncio
 import logging
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager, closing
+from functools import partial
 
 from joulemesh_collector.pipeline.clocks.timebase import Line
 from joulemesh_collector.pipeline.pods.ledger import Ledger
@@ -15,7 +16,7 @@ from joulemesh_collector.pipeline.runs.run_registry import UnknownRunError
 from joulemesh_collector.remote.kubernetes_lease import Lease
 from joulemesh_collector.service.grpc.runs import RunService
 from joulemesh_collector.service.grpc.writer import StoreThread
-from joulemesh_collector.service.jobs.background import in_background
+from joulemesh_collector.service.jobs.background import in_background, repeat
 from joulemesh_collector.store import Location, open_store
 from joulemesh_proto.errors import InputError, JoulemeshError
 from joulemesh_proto.kubernetes import RUN_ID_ANNOTATION
@@ -57,12 +58,10 @@ async def watching(
         closing(PodWatch(api, config.namespaces)) as watch,
     ):
         job = _Job(api, config, watch, thread, line)
-        loops = [
-            _repeat(lambda: job.mark(flush), _ROUND_S),
-            _repeat(lambda: job.tell(runs), _ROUND_S),
-        ]
+        again = partial(repeat, what="kubernetes", level=logging.WARNING)
+        loops = [again(lambda: job.mark(flush), _ROUND_S), again(lambda: job.tell(runs), _ROUND_S)]
         if lease := job.lease:
-            loops.append(_repeat(lambda: asyncio.to_thread(lease.renew), config.lease_s / 5))
+            loops.append(again(lambda: asyncio.to_thread(lease.renew), config.lease_s / 5))
         try:
             async with in_background(*loops):
                 yield
@@ -70,20 +69,6 @@ async def watching(
             if lease:
                 # Behind any write that is under way.
                 await thread.call(lease.release)
-
-
-async def _repeat(action: Callable[[], Awaitable[None]], pause_s: float) -> None:
-    said = ""
-    while True:
-        problem = ""
-        try:
-            await action()
-        except Exception as error:
-            if (problem := str(error)) != said:
-                foreseen = isinstance(error, JoulemeshError)
-                log.warning("kubernetes: %s", problem, exc_info=not foreseen)
-        said = problem
-        await asyncio.sleep(pause_s)
 
 
 class _Job:

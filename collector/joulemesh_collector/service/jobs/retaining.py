@@ -13,7 +13,7 @@ from joulemesh_collector.pipeline.storage.outlook import Limits, note_size
 from joulemesh_collector.service.config import CollectorConfig
 from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.jobs.mirroring import days_to_keep
-from joulemesh_collector.service.jobs.store_workers import StoreWorkers
+from joulemesh_collector.service.jobs.workers import Workers
 from joulemesh_collector.store import Location
 from joulemesh_collector.store.interface import Store
 from joulemesh_proto.errors import JoulemeshError
@@ -36,7 +36,7 @@ async def retain(
     )
     note, due_s, quiet_until_s = partial(note_size, thread.store, limits), 0.0, 0.0
     await asyncio.sleep(config.upkeep_s)
-    with closing(StoreWorkers(location)) as workers:
+    with closing(Workers(location)) as workers:
         while True:
             try:
                 short, began_s = await thread.call(note, line.now_ns()), time.monotonic()

@@ -9,8 +9,7 @@ from typing import TypeVar
 
 from joulemesh_collector.pipeline.clocks.timebase import Line
 from joulemesh_collector.service.grpc.writer import StoreThread
-from joulemesh_collector.service.jobs.store_workers import StoreWorkers
-from joulemesh_collector.service.jobs.workers import lower_priority
+from joulemesh_collector.service.jobs.workers import Workers
 from joulemesh_collector.store import Location
 from joulemesh_collector.store.interface import Store
 from joulemesh_proto.errors import JoulemeshError
@@ -40,7 +39,7 @@ async def settle_runs(
         back_ns = _RECENT_NS
         if time.monotonic() >= all_again_s:
             seen, back_ns, all_again_s = 0, _OLDEST_NS, time.monotonic() + _ALL_AGAIN_S
-        with closing(StoreWorkers(location)) as workers:
+        with closing(Workers(location, nice=True)) as workers:
             try:
                 metered = await thread.call(thread.store.devices)
                 since_ns = line.now_ns() - back_ns if metered else None
@@ -67,7 +66,6 @@ async def _rested(work: Awaitable[T]) -> T:
 
 
 def _settle_pages(store: Store, since_ns: int, now_ns: int) -> int | None:
-    lower_priority()
     from joulemesh_collector.pipeline.usage import ledger
 
     return ledger.settle(store, (since_ns, STAMP_LIMIT_NS), now_ns, _PAGES_CALL_S)
@@ -75,7 +73,6 @@ def _settle_pages(store: Store, since_ns: int, now_ns: int) -> int | None:
 
 def _settle_results(store: Store, run_ids: list[str], now_ns: int) -> list[str]:
     """Returns those that it is too early for."""
-    lower_priority()
     from joulemesh_collector.pipeline.query import results
 
     return [run_id for run_id in run_ids if not results.settle(store, run_id, now_ns)]

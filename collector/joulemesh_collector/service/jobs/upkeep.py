@@ -8,7 +8,7 @@ from contextlib import closing
 
 from joulemesh_collector.service.config import CollectorConfig
 from joulemesh_collector.service.grpc.writer import StoreThread
-from joulemesh_collector.service.jobs.store_workers import StoreWorkers
+from joulemesh_collector.service.jobs.workers import Workers
 from joulemesh_collector.store import Location
 from joulemesh_collector.store.interface import Store, Stretch
 from joulemesh_proto.errors import JoulemeshError
@@ -23,7 +23,7 @@ _CHECK_AGAIN_S = 86400.0
 
 async def keep_up(config: CollectorConfig, location: Location, thread: StoreThread) -> None:
     """Runs until it is cancelled. The process is started only when there is work for it."""
-    with closing(StoreWorkers(location)) as workers:
+    with closing(Workers(location)) as workers:
         rebuilding = _Rebuilding(config, workers)
         while True:
             await asyncio.sleep(config.upkeep_s)
@@ -39,7 +39,7 @@ async def keep_up(config: CollectorConfig, location: Location, thread: StoreThre
 class _Rebuilding:
     """Checks every rollup after the start and then daily, a little between two compactions."""
 
-    def __init__(self, config: CollectorConfig, workers: StoreWorkers) -> None:
+    def __init__(self, config: CollectorConfig, workers: Workers) -> None:
         self._round_s = config.upkeep_s
         self._workers = workers
         self._left: list[Stretch] = []

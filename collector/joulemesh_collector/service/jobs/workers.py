@@ -1,4 +1,7 @@
-"""Processes for the collector's heavy work, which end with it even if it is killed."""
+"""Processes for the collector's heavy work, which end with it even if it is killed.
+
+A job imports the analysis itself, so that the process that ingests never loads it.
+"""
 
 import asyncio
 import multiprocessing
@@ -9,23 +12,32 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
+from contextlib import closing
 from multiprocessing import resource_tracker
 from multiprocessing.connection import Connection
-from typing import TypeVar
+from typing import TypeVar, TypeVarTuple
 
+from joulemesh_collector.store import Location, open_store
+from joulemesh_collector.store.interface import Store
 from joulemesh_proto.errors import JoulemeshError
 
 T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
 _NICENESS = 10
 _REUSED_BYTES = 16 << 20
 
 
 class Workers:
-    def __init__(self, count: int) -> None:
-        self._count = count
+    def __init__(self, location: Location, count: int = 1, *, nice: bool = False) -> None:
+        """Those that are `nice` give way to ingest."""
+        self.location, self._count, self._nice = location, count, nice
         _start_quiet_tracker()
         self._lifeline, self._held_end = multiprocessing.Pipe(duplex=False)
         self._pool: ProcessPoolExecutor | None = None
+
+    async def ask(self, job: Callable[[Store, *Ts], T], *arguments: *Ts) -> T:
+        """Like `call`, for a job that takes the store first."""
+        return await self.call(_on_store, self.location, job, *arguments)
 
     async def call(self, job: Callable[..., T], *arguments: object) -> T:
         for _ in range(2):
@@ -56,12 +68,12 @@ class Workers:
     def _new_pool(self) -> ProcessPoolExecutor:
         # A fork would inherit gRPC's threads and sockets.
         context = multiprocessing.get_context("spawn")
-        return ProcessPoolExecutor(self._count, context, _follow, (self._lifeline,))
+        return ProcessPoolExecutor(self._count, context, _follow, (self._lifeline, self._nice))
 
 
-def lower_priority() -> None:
-    """For a worker whose job must give way to ingest."""
-    os.nice(max(0, _NICENESS - os.nice(0)))
+def _on_store(location: Location, job: Callable[..., T], *arguments: object) -> T:
+    with closing(open_store(location)) as store:
+        return job(store, *arguments)
 
 
 def _start_quiet_tracker() -> None:
@@ -73,9 +85,11 @@ def _start_quiet_tracker() -> None:
         sys.warnoptions.pop()
 
 
-def _follow(lifeline: Connection) -> None:
+def _follow(lifeline: Connection, nice: bool) -> None:
     """Leave Ctrl-C to the collector, and end when it lets go of the pipe."""
     signal.signal(signal.SIGINT, signal.SIG_IGN)
+    if nice:
+        os.nice(max(0, _NICENESS - os.nice(0)))
     # Once glibc has seen such a block freed, it keeps the memory of smaller ones for reuse. Else
     # a third of compaction's time goes to the kernel, which hands out every array's pages anew.
     bytes(_REUSED_BYTES)
