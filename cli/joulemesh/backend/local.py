@@ -97,6 +97,8 @@ class LocalBackend:
             sink.add_layout(layout)
         for batch in backlog.batches(0):
             sink.append(batch)
+            if sink.trouble:
+                raise sink.trouble
 
     def close(self) -> None:
         self._store.close()

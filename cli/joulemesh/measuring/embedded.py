@@ -21,7 +21,7 @@ from joulemesh.terminal.output import say
 from joulemesh_agent.config import AgentConfig, origin
 from joulemesh_agent.recorder import Recorder, new_origin
 from joulemesh_collector.model import marks
-from joulemesh_collector.pipeline.storage.sink import PatientSink
+from joulemesh_collector.pipeline.storage.sink import StoreSink
 from joulemesh_collector.store import open_store
 from joulemesh_collector.store.interface import Store, StoreError
 from joulemesh_collector.store.sqlite.store import SqliteStore
@@ -66,7 +66,7 @@ class Embedded(Measurement):
     def start(self) -> None:
         config = self._config
         self._store = self._open_store()
-        self._sink = PatientSink(self._store, new_origin(config.node, self._clock, self.run_id))
+        self._sink = StoreSink(self._store, new_origin(config.node, self._clock, self.run_id))
         self._recorder = Recorder(
             config.node,
             self._sources,

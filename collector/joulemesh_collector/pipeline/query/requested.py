@@ -42,6 +42,9 @@ def resolve(store: Store, book: RunBook, request: GetReportRequest) -> GetReport
         raise InputError("the window has both a start and a last span; give one of them")
     if request.runs and request.devices:
         raise InputError("a run has its own nodes; name either runs or nodes")
+    if not (0 <= request.wait_s < 1e9 and 0 <= request.last_s < 1e9):
+        raise InputError("the time to wait and the span to report must be zero or more")
+    check_mark(Mark(run_id=WINDOW, work=WorkDone(amounts=request.work)))
     devices = list(dict.fromkeys(request.devices))
     if since and not (request.runs or devices):
         devices = sorted(store.devices())
@@ -49,10 +52,7 @@ def resolve(store: Store, book: RunBook, request: GetReportRequest) -> GetReport
         return book.resolve(request)
     if not (since or request.last_s):
         raise InputError("a window of nodes needs a start, or a last span such as 1h")
-    if not (0 <= request.wait_s < 1e9 and 0 <= request.last_s < 1e9):
-        raise InputError("the time to wait and the span to report must be zero or more")
     check_mark(Mark(run_id=WINDOW, opened=RunOpened(name=WINDOW, devices=devices)))
-    check_mark(Mark(run_id=WINDOW, work=WorkDone(amounts=request.work)))
     resolved = copy(request)
     resolved.devices[:] = devices
     return resolved

@@ -20,7 +20,7 @@ from joulemesh_proto import labels
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.layouts import STAMP_LIMIT_NS
 from joulemesh_proto.v1 import ingest_pb2, runs_pb2
-from joulemesh_proto.v1.marks_pb2 import Mark, RunOpened, WorkDone
+from joulemesh_proto.v1.marks_pb2 import Mark, RunOpened
 
 Change = (
     runs_pb2.StartRunRequest
@@ -295,9 +295,6 @@ class RunBook:
 
     def resolve(self, request: runs_pb2.GetReportRequest) -> runs_pb2.GetReportRequest:
         """The same request with its runs named by id, each once. No run means the newest."""
-        if not (0 <= request.wait_s < 1e9 and 0 <= request.last_s < 1e9):
-            raise InputError("the time to wait and the span to report must be zero or more")
-        marks.check_mark(Mark(run_id="any", work=WorkDone(amounts=request.work)))
         names = request.runs or self._store.run_ids(1)
         if not names:
             raise UnknownRunError("there are no runs yet; `joulemesh run -- COMMAND` makes one")

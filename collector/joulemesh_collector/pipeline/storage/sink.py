@@ -11,21 +11,7 @@ _WAITING_BYTES = 256 << 20
 
 
 class StoreSink:
-    def __init__(self, store: Store, origin: ingest_pb2.Origin) -> None:
-        self._store = store
-        self._stream = store.open_stream(origin).key
-        self._layouts: list[Delivery] = []
-
-    def add_layout(self, layout: readings_pb2.Layout) -> None:
-        self._layouts.append(Delivery(self._stream, layout))
-
-    def append(self, batch: ingest_pb2.Batch) -> None:
-        self._store.append([*self._layouts, Delivery(self._stream, batch)])
-        self._layouts.clear()
-
-
-class PatientSink:
-    """Of an embedded run. What the store does not take, as on a full disk, waits in memory."""
+    """What the store does not take, as on a full disk, waits in memory."""
 
     def __init__(self, store: Store, origin: ingest_pb2.Origin) -> None:
         self._store, self._origin = store, origin
