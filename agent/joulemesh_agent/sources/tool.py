@@ -4,6 +4,7 @@ import contextlib
 import os
 import subprocess
 from collections.abc import Sequence
+from subprocess import PIPE
 
 from joulemesh_agent.sources.base import SourceError
 
@@ -12,7 +13,7 @@ class Tool:
     def __init__(self, timeout_s: float, *, sudo: bool) -> None:
         self._timeout_s = timeout_s
         self._sudo = sudo
-        self._process: subprocess.Popen[str] | None = None
+        self._process: subprocess.Popen[bytes] | None = None
 
     def run(self, name: str, command: Sequence[str], given: str) -> tuple[int, str, str]:
         """Its status, output and errors with that input. Raises `OSError` if it cannot start."""
@@ -20,20 +21,11 @@ class Tool:
         if self._process and self._process.poll() is None:
             self.stop()
             raise SourceError(f"{name} (process {self._process.pid}) is still stuck")
-        # A file in memory, since the IPMI tools open /dev/stdin as a file of settings.
-        with open(os.memfd_create("input"), "w+", encoding="utf-8") as stdin:
-            stdin.write(given)
-            stdin.seek(0)
-            process = self._process = subprocess.Popen(
-                command,
-                stdin=stdin,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.PIPE,
-                env=os.environ | {"LC_ALL": "C"},
-                encoding="latin-1",
-            )
+        process = self._process = subprocess.Popen(
+            command, stdin=PIPE, stdout=PIPE, stderr=PIPE, env=os.environ | {"LC_ALL": "C"}
+        )
         try:
-            output, errors = process.communicate(timeout=self._timeout_s)
+            output, errors = process.communicate(given.encode(), self._timeout_s)
         except subprocess.TimeoutExpired:
             self.stop()
             for pipe in filter(None, (process.stdout, process.stderr)):
@@ -41,7 +33,7 @@ class Tool:
             raise SourceError(
                 f"{name} did not finish in {self._timeout_s:g} s; if it is only slow, raise timeout_s"
             ) from None
-        return process.returncode, output, errors
+        return process.returncode, output.decode("latin-1"), errors.decode("latin-1")
 
     def stop(self) -> None:
         if (process := self._process) and process.poll() is None:

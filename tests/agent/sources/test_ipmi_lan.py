@@ -270,6 +270,8 @@ SUPPLIES = [
 @pytest.fixture(params=["own", "ipmitool", "freeipmi"])
 def client(request, monkeypatch, tmp_path):
     """Settings for each way to a BMC. The two tools decode the records independently of us."""
+    # As in conda-forge's Python, which is built for an old C library.
+    monkeypatch.delattr(os, "memfd_create", raising=False)
     if request.param == "ipmitool":
         program("ipmitool", "ipmitool")
         return {"tool": "ipmitool", "cipher_suite": 3}
