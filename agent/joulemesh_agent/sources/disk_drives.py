@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from joulemesh_agent.sources.sysfs import peek
+from joulemesh_agent.sources.traffic import Labels
 
 _NVME_PATH = re.compile(r"(nvme\d+)c\d+(n\d+)")
 _DRIVE = re.compile(
@@ -22,7 +23,7 @@ _SCSI_OPTICAL = "5"
 class Drive(NamedTuple):
     rows: list[str]
     """The rows whose counts add up to its own: itself, or the paths that lead to it."""
-    rotational: str
+    labels: Labels
 
 
 def find_drives(rows: Collection[str], sys_root: Path) -> dict[str, Drive]:
@@ -40,7 +41,9 @@ def find_drives(rows: Collection[str], sys_root: Path) -> dict[str, Drive]:
             name = _multipath_name(folder) or row
         else:
             continue
-        drives.setdefault(name, Drive([], peek(folder / "queue/rotational"))).rows.append(row)
+        rotational = peek(folder / "queue/rotational")
+        labels = (("rotational", rotational),) if rotational in ("0", "1") else ()
+        drives.setdefault(name, Drive([], labels)).rows.append(row)
     return drives
 
 

@@ -1,7 +1,6 @@
 """Bytes that applications read from and wrote to each GPFS file system, from mmpmon."""
 
 import re
-from collections.abc import Hashable
 
 from joulemesh_agent.sources.base import (
     AbsentError,
@@ -14,7 +13,7 @@ from joulemesh_agent.sources.base import (
 from joulemesh_agent.sources.local_log import log_only
 from joulemesh_agent.sources.sysfs import PROC_ADVICE, contents, count
 from joulemesh_agent.sources.tool import Tool
-from joulemesh_agent.sources.traffic import Stream, Tally
+from joulemesh_agent.sources.traffic import Stream, Streams, Traffic, unread
 
 _MOUNTED = re.compile(r"^\S+ \S+ gpfs ", re.M)
 _ARGUMENTS = ("-s", "-p")
@@ -37,17 +36,15 @@ class GpfsSource(Source[GpfsConfig]):
 
     def __init__(self, config: GpfsConfig, node: str) -> None:
         super().__init__(config, node)
-        self._tally = Tally(self.device, self.name, "filesystem")
+        self._traffic = Traffic(self.device, f"{self.name}/", "filesystem")
         self._mmpmon = Tool(config.timeout_s, sudo=config.sudo)
 
     def read(self, *, edge: bool) -> Sample:
-        self.problem = ""
         mounts = contents(f"{self.config.proc_root}/mounts", PROC_ADVICE)
         streams = self._streams(self._run()) if _MOUNTED.search(mounts or "") else {}
-        if not (sample := self._tally.update(streams)):
+        if not (sample := self._traffic.update(streams)):
             raise AbsentError("no GPFS file system is mounted")
-        if unread := [stream.part for stream in streams.values() if None in stream.counts]:
-            self.problem = f"mmpmon gave no byte counts for {', '.join(unread)}"
+        self.problem = unread(sample, "mmpmon")
         return sample
 
     def close(self) -> None:
@@ -74,14 +71,14 @@ class GpfsSource(Source[GpfsConfig]):
         rule = f"allow this user `NOPASSWD: {self.config.mmpmon} {' '.join(_ARGUMENTS)}` in sudoers"
         return rule if self.config.sudo else f"run the agent as root, or set sudo = true and {rule}"
 
-    def _streams(self, output: str) -> dict[Hashable, Stream]:
+    def _streams(self, output: str) -> Streams:
         lines = [
             words for line in output.splitlines() if (words := line.split())[:1] == ["_fs_io_s_"]
         ]
         if not lines:
             raise SourceError(f"mmpmon gave no statistics ({log_only('mmpmon said', output)})")
         rows = [dict(zip(words[1::2], words[2::2], strict=False)) for words in lines]
-        streams: dict[Hashable, Stream] = {}
+        streams: Streams = {}
         for row in rows:
             if row.get("_rc_") == _NONE_MOUNTED:
                 continue
@@ -90,8 +87,8 @@ class GpfsSource(Source[GpfsConfig]):
                 raise SourceError(
                     f"mmpmon gave no statistics (_rc_ {row.get('_rc_', 'is missing')})"
                 )
-            counts = count(row["_br_"]), count(row["_bw_"])
+            counts = {"read": count(row["_br_"]), "write": count(row["_bw_"])}
             # File systems of two clusters may have one name.
             part = f"{row['_cl_']}:{row['_fs_']}"
-            streams[part] = Stream(part, counts, _LABELS)
+            streams[part] = Stream(part, counts, _LABELS, fresh=True)
         return streams

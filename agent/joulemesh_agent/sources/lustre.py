@@ -2,11 +2,10 @@
 
 import os
 import re
-from collections.abc import Hashable
 
 from joulemesh_agent.sources.base import AbsentError, Sample, Seconds, Source, SourceError
 from joulemesh_agent.sources.sysfs import SysfsConfig, contents, count
-from joulemesh_agent.sources.traffic import UNREAD, Counts, Stream, Tally
+from joulemesh_agent.sources.traffic import UNREAD, Counts, Stream, Streams, Traffic
 
 # A client's devices end in its mount's id, in hex. A server's end in the name of a target.
 _MOUNT = re.compile(r"(.+)-([0-9a-f]{8,})")
@@ -37,14 +36,14 @@ class LustreSource(Source[LustreConfig]):
             f"{config.sys_root}/fs/lustre",
             f"{config.sys_root}/kernel/debug/lustre",
         )
-        self._tally = Tally(self.device, self.name, "filesystem")
+        self._traffic = Traffic(self.device, f"{self.name}/", "filesystem")
         self._layers: dict[str, object] = {}
 
     def read(self, *, edge: bool) -> Sample:
         mounts = self._devices("llite", _MOUNT)
         objects = self._devices("osc", _TARGET) if mounts else {}
         metadata = self._devices("mdc", _TARGET) if mounts else {}
-        streams: dict[Hashable, Stream] = {}
+        streams: Streams = {}
         problems = []
         for system, own in mounts.items():
             targets = objects[system] + metadata.get(system, []) if system in objects else []
@@ -64,7 +63,7 @@ class LustreSource(Source[LustreConfig]):
                 labels = _WIRE if wire else _APPLICATION
                 streams |= dict.fromkeys(wire or own, Stream(system, UNREAD, labels))
             problems += [problem] if problem else []
-        if not (sample := self._tally.update(streams)):
+        if not (sample := self._traffic.update(streams)):
             raise AbsentError("no Lustre file system is mounted")
         if all(value is None for value in sample.values()):
             raise SourceError(problems[0] if problems else "Lustre gives no byte counts")
@@ -94,7 +93,7 @@ class LustreSource(Source[LustreConfig]):
             except SourceError as error:
                 return {}, str(error)
             counts[device] = _counts(text)
-            if None in counts[device]:
+            if None in counts[device].values():
                 problem = f"{path} holds no byte counts"
         return counts, problem
 
@@ -118,4 +117,4 @@ def _counts(text: str) -> Counts:
     for direction, rest in _ROW.findall(text):
         words = rest.split()
         sums[direction] = count(words[_SUM]) if len(words) > _SUM else None
-    return sums["read"], sums["write"]
+    return sums

@@ -2,14 +2,14 @@
 
 import os
 import re
-from collections.abc import Hashable, Iterator
+from collections.abc import Iterator
 from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
 from joulemesh_agent.sources.base import AbsentError, Sample, SourceError
 from joulemesh_agent.sources.sysfs import SysfsConfig, SysfsSource, contents, count, entries, peek
-from joulemesh_agent.sources.traffic import Stream, Tally
+from joulemesh_agent.sources.traffic import Stream, Streams, Traffic
 
 _ARPHRD_ETHER = "1"
 # A switchdev representor repeats the traffic of the function that it stands for.
@@ -38,7 +38,7 @@ class NetworkSource(SysfsSource):
         super().__init__(config, node)
         self._net = f"{config.sys_root}/class/net"
         self._rdma = f"{config.sys_root}/class/infiniband"
-        self._tally = Tally(self.device, self.name, "network")
+        self._traffic = Traffic(self.device, f"{self.name}/", "network")
         self._ports: list[_Port] = []
 
     def _scan(self) -> None:
@@ -49,11 +49,13 @@ class NetworkSource(SysfsSource):
             raise AbsentError("there is no InfiniBand port or physical Ethernet interface")
 
     def _sample(self) -> Sample:
-        streams: dict[Hashable, Stream] = {}
+        streams: Streams = {}
         for port in self._ports:
             received, sent = (self._attempt(partial(self._bytes, port, at)) for at in port.files)
-            streams[port] = Stream(port.name, (received, sent), (("fabric", port.fabric),), False)
-        return self._tally.update(streams)
+            streams[port] = Stream(
+                port.name, {"rx": received, "tx": sent}, (("fabric", port.fabric),)
+            )
+        return self._traffic.update(streams)
 
     def _bytes(self, port: _Port, path: str) -> int:
         if (text := contents(path, "let this user read it")) is None:

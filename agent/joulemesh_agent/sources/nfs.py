@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from joulemesh_agent.sources.base import AbsentError, Sample, Source, SourceConfig, SourceError
 from joulemesh_agent.sources.sysfs import PROC_ADVICE, contents, count
-from joulemesh_agent.sources.traffic import UNREAD, Counts, Stream, Tally
+from joulemesh_agent.sources.traffic import UNREAD, Counts, Stream, Streams, Traffic, unread
 
 _MOUNT = re.compile(r"^device (\S+) mounted on (\S+) with fstype nfs4?(?: .*)?$((?:\n\t.*)*)", re.M)
 _AGE = re.compile(r"^\tage:\s+(\d+)", re.M)
@@ -44,15 +44,14 @@ class NfsSource(Source[NfsConfig]):
     def __init__(self, config: NfsConfig, node: str) -> None:
         super().__init__(config, node)
         self._stats = Path(config.proc_root, "self/mountstats")
-        self._tally = Tally(self.device, self.name, "filesystem")
+        self._traffic = Traffic(self.device, f"{self.name}/", "filesystem")
         self._known: dict[Hashable, _Known] = {}
         self._read_at = time.monotonic()
 
     def read(self, *, edge: bool) -> Sample:
-        self.problem = ""
         now = time.monotonic()
         known: dict[Hashable, _Known] = {}
-        streams: dict[Hashable, Stream] = {}
+        streams: Streams = {}
         for block, mount in self._superblocks(self._mounts()).items():
             before = self._known.get(block)
             # A new superblock may get the number of one that is gone.
@@ -63,10 +62,9 @@ class NfsSource(Source[NfsConfig]):
             fresh = mount.age_s <= now - self._read_at + 1
             streams[before.key] = Stream(before.export, mount.counts, _LABELS, fresh)
         self._known, self._read_at = known, now
-        if not (sample := self._tally.update(streams)):
+        if not (sample := self._traffic.update(streams)):
             raise AbsentError("no NFS file system is mounted")
-        if unread := sorted({s.part for s in streams.values() if None in s.counts}):
-            self.problem = f"{self._stats} has no byte counts for {', '.join(unread)}"
+        self.problem = unread(sample, self._stats)
         return sample
 
     def _mounts(self) -> list[_Mount]:
@@ -81,7 +79,10 @@ class NfsSource(Source[NfsConfig]):
             words = row[1].split() if row else []
             counts = UNREAD
             if age and len(words) >= _COUNTS:
-                counts = count(words[_SERVER_READ]), count(words[_SERVER_WRITTEN])
+                counts = {
+                    "read": count(words[_SERVER_READ]),
+                    "write": count(words[_SERVER_WRITTEN]),
+                }
             mounts.append(_Mount(unescape(export), point, int(age[1]) if age else 0, counts))
         return mounts
 
@@ -96,7 +97,7 @@ class NfsSource(Source[NfsConfig]):
             server = mount.export.partition(":/")[0]
             if info is None:
                 # Second best, since the counts can move between two listings of one superblock.
-                groups.setdefault((server, mount.age_s, mount.counts), []).append(mount)
+                groups.setdefault((server, mount.age_s, *mount.counts.values()), []).append(mount)
             elif numbers.get(mount.point):
                 # Mounts on top of each other are in the same order in both files.
                 groups.setdefault((server, numbers[mount.point].pop(0)), []).append(mount)

@@ -2,6 +2,7 @@
 
 import time
 import zlib
+from collections import defaultdict
 from collections.abc import Hashable, Mapping
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -9,46 +10,37 @@ from typing import NamedTuple
 from joulemesh_agent.sources.base import Sample
 from joulemesh_proto.channels import BYTES, Channel
 
-Counts = tuple[int | None, int | None]
-"""Bytes in and out. None could not be read."""
-UNREAD: Counts = (None, None)
+Counts = Mapping[str, float | None]
+"""Bytes by direction. None could not be read."""
+UNREAD: Counts = {"read": None, "write": None}
 Labels = tuple[tuple[str, str], ...]
 
-_DIRECTIONS = {"filesystem": ("read", "write"), "network": ("rx", "tx")}
 _PART_LENGTH = 100
-# An unmounted file system moves nothing, which is a reading. An automounter leaves many behind.
-_LINGER_S = {"filesystem": 3600.0, "network": 0.0}
+# An automounter leaves many file systems behind.
+_REMEMBERED_S = 3600.0
 
 
 class Stream(NamedTuple):
-    """One pair of the system's own counters. Those of one part add up."""
+    """One set of the system's own counters. Those of one part add up."""
 
     part: str
     counts: Counts
-    labels: Labels
-    fresh: bool = True
+    labels: Labels = ()
+    fresh: bool = False
     """If it was not there at the last read, all that it has counted came after that read."""
 
 
-@dataclass
-class _Part:
-    seen: float = 0.0
-    totals: list[int | None] = field(default_factory=lambda: [None, None])
-    labels: Labels | None = None
-    channels: tuple[Channel, ...] = ()
-
-
-def part_name(name: str) -> str:
-    """Valid UTF-8, and short enough for a channel."""
-    name = name.encode(errors="replace").decode()
-    if len(name) > _PART_LENGTH:
-        return f"{name[: _PART_LENGTH - 9]}~{zlib.crc32(name.encode()):08x}"
-    return name
+Streams = dict[Hashable, Stream]
+"""Each under a key that lasts as long as it does."""
 
 
 def byte_counter(
     device: str, prefix: str, boundary: str, part: str, direction: str, labels: Labels = ()
 ) -> Channel:
+    """The part's name is made valid UTF-8, and short enough for a channel."""
+    part = part.encode(errors="replace").decode()
+    if len(part) > _PART_LENGTH:
+        part = f"{part[: _PART_LENGTH - 9]}~{zlib.crc32(part.encode()):08x}"
     return Channel(
         device=device,
         name=f"{prefix}{part}.{direction}",
@@ -61,48 +53,67 @@ def byte_counter(
     )
 
 
-class Tally:
-    def __init__(self, device: str, source: str, boundary: str) -> None:
-        self._device, self._source, self._boundary = device, source, boundary
-        self._parts: dict[str, _Part] = {}
-        self._last: dict[Hashable, list[int | None]] = {}
+def unread(sample: Sample, origin: object) -> str:
+    """The problem, if there is one, of the parts that have no reading."""
+    parts = ", ".join(dict.fromkeys(c.part for c, value in sample.items() if value is None))
+    return parts and f"{origin} has no byte counts for {parts}"
 
-    def update(self, streams: Mapping[Hashable, Stream]) -> Sample:
-        """Take in one read of all streams, each under a key that lasts as long as it does."""
-        now = time.monotonic()
-        self._last = {key: self._last.get(key, [None, None]) for key in streams}
-        members: dict[str, dict[Hashable, Stream]] = {}
-        for key, stream in streams.items():
-            members.setdefault(stream.part, {})[key] = stream
-            self._parts.setdefault(stream.part, _Part()).seen = now
-        sample: dict[Channel, float | None] = {}
-        for name, part in sorted(self._parts.items()):
-            own = members.get(name, {})
-            if not own and now - part.seen >= _LINGER_S[self._boundary]:
-                del self._parts[name]
-                continue
-            if own and (labels := next(iter(own.values())).labels) != part.labels:
-                part.labels, part.channels = labels, self._channels(name, labels)
-            for side, channel in enumerate(part.channels):
-                sample[channel] = self._advance(part, own, side)
-        return sample
 
-    def _advance(self, part: _Part, streams: Mapping[Hashable, Stream], side: int) -> int | None:
-        counts = {key: n for key, s in streams.items() if (n := s.counts[side]) is not None}
+@dataclass
+class _Total:
+    """Of one part in one direction."""
+
+    channel: Channel
+    seen_s: float = 0.0
+    value: float | None = None
+    last: dict[Hashable, float] = field(default_factory=dict)
+
+    def add(self, streams: Streams, direction: str) -> float | None:
+        counts = {key: n for key, s in streams.items() if (n := s.counts[direction]) is not None}
         if len(counts) < len(streams):
             return None
-        total = part.totals[side]
-        first = total is None
+        first = self.value is None
         for key, now in counts.items():
-            before = self._last[key][side]
-            if before is None:
-                before = 0 if first or streams[key].fresh else now
-            # A fall means that the counter was cleared, and has counted from 0 since.
-            total = (total or 0) + (now - before if now >= before else now)
-            self._last[key][side] = now
-        part.totals[side] = total
-        return total
+            before = self.last.get(key, 0 if first or streams[key].fresh else now)
+            # A fall means a count that began again: it was cleared, or wrapped at 32 bits.
+            self.value = (self.value or 0) + (now - before if now >= before else now)
+        self.last = counts
+        return self.value
 
-    def _channels(self, part: str, labels: Labels) -> tuple[Channel, ...]:
-        place = self._device, f"{self._source}/", self._boundary, part_name(part)
-        return tuple(byte_counter(*place, way, labels) for way in _DIRECTIONS[self._boundary])
+
+class Traffic:
+    """The channels of all parts with one boundary."""
+
+    def __init__(self, device: str, prefix: str, boundary: str) -> None:
+        self._place = device, prefix, boundary
+        # An unmounted file system moves nothing, which is a reading.
+        self._reads_when_gone = boundary == "filesystem"
+        self._totals: dict[tuple[str, str], _Total] = {}
+
+    def update(self, streams: Streams) -> Sample:
+        """Take in one read of all streams."""
+        now_s = time.monotonic()
+        members: dict[tuple[str, str], Streams] = defaultdict(dict)
+        for key, stream in streams.items():
+            for direction in stream.counts:
+                members[stream.part, direction][key] = stream
+                self._total(stream, direction).seen_s = now_s
+        sample = {}
+        for (part, direction), total in sorted(self._totals.items()):
+            own = members[part, direction]
+            if now_s - total.seen_s >= _REMEMBERED_S:
+                del self._totals[part, direction]
+            elif own or self._reads_when_gone:
+                sample[total.channel] = total.add(own, direction)
+            else:
+                # What a stream counts for another part meanwhile must not be added again.
+                total.last = {key: n for key, n in total.last.items() if key not in streams}
+        return sample
+
+    def _total(self, stream: Stream, direction: str) -> _Total:
+        total = self._totals.get((stream.part, direction))
+        if total is None or total.channel.labels[1:] != stream.labels:
+            channel = byte_counter(*self._place, stream.part, direction, stream.labels)
+            total = self._totals.setdefault((stream.part, direction), _Total(channel))
+            total.channel = channel
+        return total

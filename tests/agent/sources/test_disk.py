@@ -54,7 +54,7 @@ def test_captures_give_their_expected_bytes(make, tmp_path, name):
     for direction in ("read", "write"):
         drives = {c.part: v for c, v in sample.items() if c.label("direction") == direction}
         assert sum(drives.values()) == expected[f"{direction}_bytes"]
-        assert list(drives) == expected.get("disks", ["nvme0n1"])
+        assert list(drives) == sorted(expected.get("disks", ["nvme0n1"]))
 
 
 def test_a_drive_has_two_counters_of_whole_bytes(make, tmp_path):
@@ -79,7 +79,7 @@ def test_without_sysfs_names_tell_the_drives(make, tmp_path):
     parts = ["sda1", "sdaa12", "nvme10n2p1", "mmcblk0p1", "mmcblk0boot0", "cciss/c0d0p1"]
     others = ["dm-0", "md127", "md0p1", "loop0", "ram0", "zram0", "sr0", "fd0", "bcache0", "zd0"]
     diskstats(tmp_path, dict.fromkeys(drives + parts + others, 1))
-    assert list(sectors_read(make())) == drives
+    assert list(sectors_read(make())) == sorted(drives)
 
 
 def test_sysfs_tells_what_names_do_not(make, tmp_path):
@@ -116,6 +116,22 @@ def test_scsi_paths_are_one_drive_under_the_name_of_their_map(make, tmp_path):
     sysfs(tmp_path, holders | maps)
     assert sectors_read(make()) == {"mpatha": 30, "sdc": 7}
     assert sectors_read(make(disks=["/dev/mapper/mpatha"])) == {"mpatha": 30}
+
+
+def test_a_disk_that_a_map_lets_go_does_not_bring_the_maps_bytes_along(make, tmp_path, wait):
+    source, mapping = make(), tmp_path / "sys/block/dm-0/dm"
+    sysfs(tmp_path, {"sda/holders/dm-0": "", "dm-0/dm/name": "mpatha"})
+    for uuid, sectors, expected in [
+        ("", 10, {"sda": 10}),
+        ("mpath-3600a", 10, {"mpatha": 10}),
+        ("mpath-3600a", 500, {"mpatha": 500}),
+        ("", 500, {"sda": 10}),
+        ("", 507, {"sda": 17}),
+    ]:
+        (mapping / "uuid").write_text(uuid)
+        diskstats(tmp_path, {"sda": sectors})
+        wait(31)
+        assert sectors_read(source) == expected
 
 
 def test_drives_come_and_go(make, tmp_path):

@@ -139,11 +139,12 @@ def test_stacked_and_multipath_devices(host):
     assert moved(host.read("diskstats"), "read") == expected
 
 
-def test_infiniband_and_nfs_are_named_as_by_their_own_sources(host):
+@pytest.mark.parametrize("link_layer", ["InfiniBand", "Ethernet"])
+def test_rdma_and_nfs_are_named_as_by_their_own_sources(host, link_layer):
     host.write("sys/class/infiniband/mlx5_0", board_id="b", fw_ver="1", hca_type="t")
     port = "sys/class/infiniband/mlx5_0/ports/1"
     host.write(port, state="4: ACTIVE", phys_state="5: LinkUp", rate="400 Gb/sec (4X NDR)")
-    host.write(port, link_layer="InfiniBand")
+    host.write(port, link_layer=link_layer)
     host.write(f"{port}/counters", port_rcv_data=100, port_xmit_data=25)
     host.write("proc/10", mountinfo="\n".join(f"{n} 1 0:1 / /m rw - nfs s rw" for n in range(20)))
     (host.root / "proc/self").symlink_to("10")
@@ -163,9 +164,11 @@ def test_infiniband_and_nfs_are_named_as_by_their_own_sources(host):
         source.close()
 
     def places(channels):
-        return {(c.boundary, c.part, c.label("direction"), c.label("fabric")) for c in channels}
+        return {(c.boundary, c.part, c.label("direction")) for c in channels}
 
     assert places(sample) == places(native)
+    # The page is the same for both link layers, so it must pass as neither.
+    assert {c.label("fabric") for c in sample if c.boundary == "network"} == {"rdma"}
     assert not {channel.name for channel in sample} & {channel.name for channel in native}
 
 

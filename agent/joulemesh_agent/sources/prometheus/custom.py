@@ -73,7 +73,7 @@ class Custom(Reader):
             if None in values:
                 self.problems.append(f"a row of {self._title} is not a count")
                 return None
-            tally = self._tallies.setdefault(channel, Tally(lazy=True))
+            tally = self._tallies.setdefault(channel, Tally())
             return tally.add({row.key: n or 0.0 for row, n in zip(rows, values, strict=True)})
         if len(rows) > 1:
             differing = sorted({key for key, _ in set(rows[0].key) ^ set(rows[1].key)})

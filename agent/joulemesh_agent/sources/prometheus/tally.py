@@ -6,13 +6,11 @@ _REMEMBERED = 10_000
 
 
 class Tally:
-    """By default it starts at 0, so that no restart of the agent can count old work again."""
+    """It starts at 0, so that no restart of the agent can count old work again."""
 
-    def __init__(self, *, lazy: bool, total: float = 0.0) -> None:
-        """`lazy` counters are created by their first event, so a new one's value is all new."""
-        self.total = total
-        self._lazy = lazy
-        self._started = False
+    def __init__(self) -> None:
+        self._total = 0.0
+        self._started = self._forgot = False
         self._last: dict[Hashable, float] = {}
 
     def fell(self, key: Hashable, value: float) -> bool:
@@ -24,23 +22,22 @@ class Tally:
 
     def add(self, counts: Mapping[Hashable, float]) -> float:
         """The total so far."""
-        self.total += sum(self.rises(counts).values())
-        return self.total
+        self._total += sum(self.rises(counts).values())
+        return self._total
 
     def rises(self, counts: Mapping[Hashable, float]) -> dict[Hashable, float]:
         """Of each counter, since it was last seen. They are not added to the total."""
         rises = {}
-        if not self._lazy:
-            # Meanwhile, what a vanished counter counted may have been seen through another.
-            self._last = {key: value for key, value in self._last.items() if key in counts}
+        # A counter is made by its first event, so a new one's value is all new.
+        from_zero = self._started and not self._forgot
         for key, now in counts.items():
-            # A vanished lazy counter is remembered, or its whole value would be new on its return.
-            before = self._last.pop(key, 0.0 if self._lazy and self._started else now)
+            # A vanished counter is remembered, or its whole value would be new on its return.
+            before = self._last.pop(key, 0.0 if from_zero else now)
             self._last[key] = now
             rises[key] = now - before if before <= now else now
         self._started = True
         while len(self._last) > max(_REMEMBERED, len(counts)):
             del self._last[next(iter(self._last))]
             # From here on, a new counter cannot be told from one that was forgotten.
-            self._lazy = False
+            self._forgot = True
         return rises

@@ -42,7 +42,7 @@ class Tokens(Preset):
         self.names = (*(self.prefix + name for name in (*stems, *self.more)), _OF_WORKER)
         self.stage: Stage | None = None
         """As the user states it."""
-        self._tallies = {(u, going): Tally(lazy=True) for u in self.finished for going in (0, 1)}
+        self._tallies = {(u, going): Tally() for u in self.finished for going in (0, 1)}
         self._sums: Counter[tuple[str, str, int]] = Counter()
         """By model, unit, and whether it is of the counters that go on during a request."""
         self._models: list[str] = []
