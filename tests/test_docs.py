@@ -139,7 +139,7 @@ def test_the_table_of_routes_has_exactly_the_routes():
 @pytest.mark.parametrize("kind", SOURCES)
 def test_every_source_key_is_listed(kind):
     # `password` is known only so that it can be refused with a helpful message.
-    keys = {kind, *source_class(kind).Config.__struct_fields__} - {"password"}
+    keys = {kind, *source_class(kind).Config.__struct_fields__}
     assert keys - quoted_words(page("sources.md") + page("configuration.md")) == set()
 
 

@@ -82,7 +82,7 @@ class Recorder:
 
     def __enter__(self) -> Self:
         # An agent that reads nothing on its own node still says that it is there.
-        read_here = any(self._node in sampler.source.devices() for sampler in self._samplers)
+        read_here = any(self._node in sampler.source.devices for sampler in self._samplers)
         devices: dict[str, Role] = {} if read_here else {self._node: "node"}
         presence = make_layout(_PRESENCE_LAYOUT, "agent", devices, ())
         presence.batch_ms = round(self._batch_s * 1000)

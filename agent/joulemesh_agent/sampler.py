@@ -76,7 +76,7 @@ class Sampler:
         self._lock = threading.Lock()
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._run, name=source.identity, daemon=True)
-        self._ticks = [Ticks(tuple(source.promised()))]
+        self._ticks = [Ticks(tuple(source.promised))]
         self._checked: tuple[Channel, ...] = ()
         self._edge_wanted = True
         self._reading_since_ns: int | None = None
@@ -109,7 +109,7 @@ class Sampler:
         return make_layout(
             number,
             source.identity,
-            source.devices(),
+            source.devices,
             tuple(map(source.as_stated, channels)),
             interval_s=source.config.interval_s,
             simulated=source.simulated,
@@ -182,7 +182,7 @@ class Sampler:
         """A layout that the collector refuses would take the other sources' readings with it."""
         if channels != self._checked:
             try:
-                layout = make_layout(0, self.source.identity, self.source.devices(), channels)
+                layout = make_layout(0, self.source.identity, self.source.devices, channels)
                 check_layout(layout)
                 if not fits_a_message(layout):
                     raise CodecError("the description of its channels is over the message limit")

@@ -90,11 +90,18 @@ def suggest(word: str, known: list[str]) -> str:
     return f"did you mean {close[0]!r}?" if close else f"known: {', '.join(known)}"
 
 
+def unknown_key(key: str, known: list[str]) -> str:
+    """A secret is named only by its file or variable, so its own name is no key."""
+    ways = [each for each in known if re.fullmatch(rf"(\w+_)?{re.escape(key)}_(file|env)", each)]
+    if any(way.endswith("_env") for way in ways):
+        return f"a secret does not belong in the settings; use {' or '.join(ways)}"
+    return f"unknown key {key!r}; {suggest(key, known)}"
+
+
 def _reword(message: str, into: type[msgspec.Struct]) -> str:
     unknown = re.fullmatch(r"Object contains unknown field `(.*)`", message, re.DOTALL)
     if unknown and "` - at `" not in unknown[1]:
-        known = list(into.__struct_encode_fields__)
-        return f"unknown key {unknown[1]!r}; {suggest(unknown[1], known)}"
+        return unknown_key(unknown[1], list(into.__struct_encode_fields__))
     if missing := re.fullmatch(r"Object missing required field `([^`]*)`", message):
         return f"the key {missing[1]!r} is missing"
     if wrong := re.fullmatch(r"Invalid enum value (.*) - at `\$\.?(.*)`", message, re.DOTALL):

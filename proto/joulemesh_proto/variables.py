@@ -71,7 +71,7 @@ def _lay(
         nested = next((known for known in fields if key.startswith(f"{known}_")), "")
         if nested and _inner(fields[nested]):
             raise InputError(f"{name}: put two underscores after {nested.upper()}")
-        raise InputError(f"{name}: unknown key {key!r}; {settings.suggest(key, list(fields))}")
+        raise InputError(f"{name}: {settings.unknown_key(key, list(fields))}")
     if not rest:
         table[key] = _value(text, fields[key], name)
         return

@@ -152,7 +152,7 @@ def test_what_kubernetes_sets_for_a_service_is_no_setting(load, service):
         (collector, "INSECURE", "maybe", "_INSECURE: expected `bool`"),
         (collector, "PEERS", '["a:1"', "_PEERS: expected JSON or inline TOML"),
         (collector, "INFLUXDB_URL", "x", "put two underscores after INFLUXDB"),
-        (collector, "INFLUXDB__TOKEN", "hunter2", "unknown key 'token'"),
+        (collector, "INFLUXDB__TOKEN", "hunter2", "use token_file or token_env"),
         (collector, "INFLUXDB__DATABASE", "d", "missing required field `url`"),
     ],
     ids=lambda value: ascii(value)[:20] if isinstance(value, str) else "",

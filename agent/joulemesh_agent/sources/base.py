@@ -6,14 +6,17 @@ from typing import Annotated, ClassVar, Generic, NamedTuple, TypeVar
 
 import msgspec
 
-from joulemesh_proto import gpu_lists
+from joulemesh_proto import gpu_lists, settings
 from joulemesh_proto.channels import WORK, Channel, Role
+from joulemesh_proto.errors import InputError
 
 Sample = Mapping[Channel, float | None]
 """One read: SI values by channel. None is "no reading", which is never 0."""
 
 Seconds = Annotated[float, msgspec.Meta(ge=0.01, le=86_400)]
 Name = Annotated[str, msgspec.Meta(min_length=1, max_length=128)]
+Roles = dict[Name, Role]
+"""The type of the key `roles`: for the devices whose role is not the source's own."""
 
 # Beyond these lie the zeros and all-ones values that mean "unknown", and limits in a wrong unit.
 _LEAST_LIMIT_W, _MOST_LIMIT_W = 5.0, 2e6
@@ -79,6 +82,12 @@ class Source(ABC, Generic[ConfigT]):
         self.config = config
         self.device = config.device or node
         self.name = config.name or config.type
+        self.identity = f"{self.name} of {self.device}"
+        """Unique among an agent's sources, and the same after a restart."""
+        self.devices: Mapping[str, Role] = {self.device: config.role}
+        """Those that it reads. Other threads go through it, so it is replaced and never changed."""
+        self.promised: Sequence[Channel] = ()
+        """Channels known from the settings alone, so that a feed that never answers is missed."""
         self.gpus = ""
         """Those that do the work which it counts, with commas between. Empty: any of its device."""
         self.problem = ""
@@ -106,21 +115,13 @@ class Source(ABC, Generic[ConfigT]):
         `edge` is true when a run begins or ends: read even what is too dear for every tick.
         """
 
-    @property
-    def identity(self) -> str:
-        """Unique among an agent's sources, and the same after a restart."""
-        promised = self.promised()
-        if promised and promised[0].feed:
-            return f"{self.name} at {promised[0].feed}"
-        return f"{self.name} of {self.device}"
-
-    def devices(self) -> Mapping[str, Role]:
-        """The devices that this source reads, with their roles."""
-        return {self.device: self.config.role}
-
-    def promised(self) -> Sequence[Channel]:
-        """Channels known from the settings alone, so that a feed that never answers is missed."""
-        return ()
-
     def close(self) -> None:
         """Let go of sessions and handles. Never raises."""
+
+    def _promise(self, channels: Sequence[Channel], roles: Roles) -> None:
+        """For a source whose settings name all of its devices."""
+        self.promised = channels
+        self.devices = {c.device: roles.get(c.device, self.config.role) for c in channels}
+        if strangers := sorted(roles.keys() - self.devices.keys()):
+            hint = settings.suggest(strangers[0], [*self.devices])
+            raise InputError(f"roles: {strangers[0]!r} is not among its devices; {hint}")

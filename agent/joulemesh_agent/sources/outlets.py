@@ -1,40 +1,37 @@
 """Maps the outlets of a PDU to devices and names their channels, whatever the protocol."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable
+from typing import TypeVar
 
-from joulemesh_agent.sources.base import Name, SourceConfig
-from joulemesh_proto import settings
-from joulemesh_proto.channels import POWER, Channel, Role
+from joulemesh_agent.sources.base import Name, Roles, SourceConfig
+from joulemesh_agent.sources.planned import NoMeterError
+from joulemesh_proto.channels import POWER, Channel
 from joulemesh_proto.errors import InputError
 
 Outlets = dict[Name, list[int | Name]]
 """The type of the key `outlets`: what each device is plugged into."""
-Roles = dict[Name, Role]
-"""The type of the key `roles`: for the devices whose role is not the source's own."""
+Place = TypeVar("Place", bound=Hashable)
 
 METER = "pdu"
 """All PDUs form one meter, so that the outlets of a device that is fed by two of them add up."""
-TOTAL = "total"
-"""Stands in place of an outlet for the whole PDU."""
 OWN_USE_W = 50.0
 """The most that a PDU draws itself. Outlets that all read 0 under a larger total are unmetered."""
 
 
 class OutletMap:
-    """The checked `outlets` and `roles` of one PDU. `pdu` is its address, as host[:port]."""
+    """The checked `outlets` of one PDU. `pdu` is its address, as host[:port]."""
 
     def __init__(
         self,
         config: SourceConfig,
         pdu: str,
-        outlets: Mapping[str, Sequence[int | str]] | None,
-        roles: Mapping[str, Role],
-        boundary: str = "wall",
+        outlets: Outlets | None,
+        roles: Roles,
+        boundary: str | None,
     ) -> None:
         _check(config, outlets, roles)
         self._pdu = pdu
-        self._boundary = boundary
-        self.devices = {device: roles.get(device, config.role) for device in outlets or {}}
+        self._boundary = boundary or "wall"
         self.channels: dict[str, Channel] = {}
         """The power channel of each outlet."""
         for device, plugged in (outlets or {}).items():
@@ -44,9 +41,20 @@ class OutletMap:
                         f"outlets: {outlet} is given to {self.channels[outlet].device} and again "
                         f"to {device}, so it would count twice"
                     )
-                self.channels[outlet] = self.channel(device, outlet)
+                self.channels[outlet] = self._channel(device, outlet)
 
-    def channel(self, device: str, outlet: str) -> Channel:
+    def total(self, device: str) -> Channel:
+        return self._channel(device, "total")
+
+    def locate(self, find: Callable[[str], Place | None]) -> dict[str, Place]:
+        """Where the PDU has each outlet. Those that it lacks are left out."""
+        taken: dict[Place, str] = {}
+        for outlet in self.channels:
+            if (place := find(outlet)) and taken.setdefault(place, outlet) != outlet:
+                raise NoMeterError(f"outlets: {taken[place]} and {outlet} are the same outlet")
+        return {outlet: place for place, outlet in taken.items()}
+
+    def _channel(self, device: str, outlet: str) -> Channel:
         feed = f"{self._pdu}/{outlet}"
         return Channel(
             device=device,
@@ -59,11 +67,7 @@ class OutletMap:
         )
 
 
-def _check(
-    config: SourceConfig,
-    outlets: Mapping[str, Sequence[int | str]] | None,
-    roles: Mapping[str, Role],
-) -> None:
+def _check(config: SourceConfig, outlets: Outlets | None, roles: Roles) -> None:
     if outlets is None:
         if roles:
             raise InputError("roles goes with outlets; for one device, set role")
@@ -75,7 +79,3 @@ def _check(
     for device, plugged in outlets.items():
         if not plugged:
             raise InputError(f"outlets: {device} has no outlet")
-    for device in roles:
-        if device not in outlets:
-            hint = settings.suggest(device, [*outlets])
-            raise InputError(f"roles: {device!r} is not among the outlets' devices; {hint}")

@@ -38,11 +38,11 @@ def _gather(probes: list[Probe]) -> Sensors:
     unavailable = []
     for each in probes:
         source = each.source
-        for name, role in source.devices().items():
+        for name, role in source.devices.items():
             device = devices.setdefault(name, SensorDevice(name, role))
             device.role = role if device.role == "node" else device.role
             device.simulated |= source.simulated
-        latest = each.samples[-1][1] if each.samples else dict.fromkeys(source.promised())
+        latest = each.samples[-1][1] if each.samples else dict.fromkeys(source.promised)
         for channel, value in latest.items():
             taken = [(at, sample.get(channel)) for at, sample in each.samples]
             readings[channel] += [(at, known) for at, known in taken if known is not None]

@@ -50,7 +50,7 @@ class Embedded(Measurement):
         super().__init__(opened, Sender(self, config.node))
         self._config = config
         self._sources = config.build_sources(origin(file), interval_s=_INTERVAL_S)
-        read = (device for source in self._sources for device in source.devices())
+        read = (device for source in self._sources for device in source.devices)
         opened.devices.extend(dict.fromkeys([config.node, *read]))
         self._home = folder
         self._folder = folder

@@ -100,7 +100,7 @@ def test_channels_devices_and_units(build):
     sample = source.read(edge=True)
     assert list(sample.values()) == [150, 0, 500, 7200]
     assert whole_power_w({c: [(0, v)] for c, v in sample.items()}) == {"n1": 150, "leaf1": 500}
-    assert source.devices() == {"n1": "node", "leaf1": "switch"}
+    assert source.devices == {"n1": "node", "leaf1": "switch"}
     assert not source.problem
 
 
@@ -145,7 +145,7 @@ def test_lines_between_ticks_keep_their_own_stamps(build):
 
 
 def test_a_fast_meter_keeps_its_energy_in_fewer_rows(build):
-    [channel] = build(["true"]).promised()
+    [channel] = build(["true"]).promised
     box = inbox.Inbox([channel], 10**7)
     # 1 kHz for 5 s: 1,100 W for 3 ms of every 10, else 100 W. The mean is 400 W.
     for ms in range(1, 5001):

@@ -105,10 +105,10 @@ def await_complaint(source, pattern="."):
 def test_a_healthy_read_gives_the_known_values_in_valid_channels(rig, source):
     await_health(rig, source)
     sample = source.read(edge=True)
-    check_layout(make_layout(0, source.identity, source.devices(), sample))
+    check_layout(make_layout(0, source.identity, source.devices, sample))
     assert len({(channel.device, channel.name) for channel in sample}) == len(sample)
     assert list(source.read(edge=False)) == list(sample)
-    assert set(source.promised()) <= set(sample)
+    assert set(source.promised) <= set(sample)
     for channel, value in sample.items():
         assert value is None or 0 <= value < math.inf
         assert channel.boundary in BOUNDARIES or not channel.meters_energy

@@ -351,7 +351,7 @@ def test_outlets_by_label_add_up_for_each_device(scrape):
         + f" {time.time_ns() // 10**6}",
     ]
     assert whole_w(scrape.sample(*rows)) == {"n7": 750, "leaf1": 125}
-    assert scrape.source.devices() == {"n7": "node", "leaf1": "switch"}
+    assert scrape.source.devices == {"n7": "node", "leaf1": "switch"}
     assert whole_w(scrape.sample(*rows[1:])) == {"leaf1": 125}
     assert "outlet_kw{kind=active}/1 of n7" in scrape.source.problem
 

@@ -263,7 +263,7 @@ def test_sleds_that_call_themselves_servers_are_known_by_their_supplies(
 def test_a_switch_has_no_computer(redfish):
     _, source = redfish(service(chassis("S", watts=640), systems=()), device="leaf1", role="switch")
     assert whole(source) == 640
-    assert source.devices() == {"leaf1": "switch"}
+    assert source.devices == {"leaf1": "switch"}
 
 
 def test_a_multi_node_enclosure_is_ambiguous_until_a_chassis_is_named(redfish):

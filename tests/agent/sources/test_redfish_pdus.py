@@ -31,7 +31,7 @@ def test_the_published_pdu(redfish):
     _, source = redfish(tree, device="rack1", pdu="1")
     sample = source.read(edge=False)
     assert [*sample.values()] == [6438, 56438 * 3.6e6]
-    assert source.promised() == [*sample][:1]
+    assert source.promised == [*sample][:1]
     server, source = redfish(tree, outlets={"n01": ["A1", "A4"]})
     at = f"127.0.0.1:{server.port}"
     assert read(source) == {f"{at}/A1": 197.4, f"{at}/A1.energy": 36166 * 3.6e6, f"{at}/A4": None}
@@ -53,7 +53,7 @@ def test_outlets_on_two_pdus_are_feeds_of_one_meter(redfish):
     keys = {"outlets": {"n01": [1], "leaf1": [7]}, "roles": {"leaf1": "switch"}}
     _, left = redfish(pdus(a={"OUTLET1": 300, "OUTLET7": 90, "OUTLET17": 5}), name="a", **keys)
     _, right = redfish(pdus(a={"1": 320, "7": 95}), name="b", **keys)
-    promised = [*left.promised(), *right.promised()]
+    promised = [*left.promised, *right.promised]
     sample = {**left.read(edge=False), **right.read(edge=False)}
     assert [*sample] == promised
     assert [(c.device, v) for c, v in sample.items()] == [
@@ -64,7 +64,7 @@ def test_outlets_on_two_pdus_are_feeds_of_one_meter(redfish):
     ]
     assert {(c.meter, c.boundary) for c in sample} == {("pdu", "wall")}
     assert len({c.feed for c in sample}) == 4
-    assert left.devices() == {"n01": "node", "leaf1": "switch"}
+    assert left.devices == {"n01": "node", "leaf1": "switch"}
 
 
 @pytest.mark.parametrize(
@@ -98,7 +98,7 @@ def test_a_pdu_that_never_answers_is_still_promised():
     source = build({"type": "redfish", "url": f"http://{address}", "outlets": {"n": [2]}}, "x")
     with pytest.raises(SourceError, match="cannot reach"):
         read(source)
-    assert [(c.device, c.feed) for c in source.promised()] == [("n", f"{address}/2")]
+    assert [(c.device, c.feed) for c in source.promised] == [("n", f"{address}/2")]
 
 
 def test_wrong_outlets_and_chained_pdus_are_named(redfish):

@@ -164,7 +164,7 @@ def test_totals(snmpd, objects, expected):
             values(source)
     else:
         assert values(source) == [expected]
-        assert [c.feed for c in source.read(edge=False)] == [c.feed for c in source.promised()]
+        assert [c.feed for c in source.read(edge=False)] == [c.feed for c in source.promised]
 
 
 def test_sentry3_feeds_give_no_counter_since_its_unit_depends_on_the_firmware(snmpd):
@@ -226,7 +226,7 @@ CHAINS = {
 def test_outlets_of_chained_units(snmpd, objects, outlets):
     _, source = snmpd(objects, outlets={"n01": outlets})
     assert values(source) == [12, 21]
-    assert [*source.read(edge=False)] == source.promised()
+    assert [*source.read(edge=False)] == source.promised
 
 
 def test_an_outlet_is_followed_when_the_chain_is_renumbered(snmpd):

@@ -123,7 +123,7 @@ SWITCHES = {
 @pytest.mark.parametrize(("objects", "expected"), SWITCHES.values(), ids=SWITCHES)
 def test_switches(snmpd, objects, expected):
     _, source = snmpd(objects, device="leaf1", role="switch")
-    assert not source.promised()
+    assert not source.promised
     if expected is None:
         with pytest.raises(SourceError, match=r"map its PDU outlets.* or give declared_w"):
             values(source)

@@ -46,7 +46,7 @@ def make(tmp_path):
 def moved(source):
     """By part: bytes in and out."""
     sample = source.read(edge=False)
-    check_layout(make_layout(0, source.identity, source.devices(), sample))
+    check_layout(make_layout(0, source.identity, source.devices, sample))
     parts = {}
     for channel, value in sample.items():
         parts[channel.part] = (*parts.get(channel.part, ()), value)

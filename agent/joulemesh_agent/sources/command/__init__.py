@@ -2,12 +2,12 @@
 
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from typing import Annotated, Any
 
 import msgspec
 
-from joulemesh_agent.sources.base import Name, Sample, Source, SourceConfig, SourceError
+from joulemesh_agent.sources.base import Name, Roles, Sample, Source, SourceConfig, SourceError
 from joulemesh_agent.sources.command import lines
 from joulemesh_agent.sources.command.inbox import Inbox
 from joulemesh_agent.sources.command.program import MAX_LINE_BYTES
@@ -15,7 +15,7 @@ from joulemesh_agent.sources.command.supervisor import Supervisor
 from joulemesh_agent.sources.declared import Declaration, Meaning, Positive, Quantity, clash
 from joulemesh_agent.sources.local_log import log_only
 from joulemesh_proto import gpu_lists, settings
-from joulemesh_proto.channels import UNSTATED, Channel, Role
+from joulemesh_proto.channels import UNSTATED, Channel
 from joulemesh_proto.errors import InputError
 
 _ROWS_PER_INTERVAL = 100
@@ -31,7 +31,7 @@ class CommandConfig(SourceConfig, kw_only=True, frozen=True):
 
     command: Annotated[tuple[str, ...], msgspec.Meta(min_length=1)]
     channels: dict[Name, dict[str, Any]] = {}  # noqa: RUF012
-    roles: dict[Name, Role] = {}  # noqa: RUF012
+    roles: Roles = {}  # noqa: RUF012
     gpus: gpu_lists.Stated = None
     quantity: Quantity | None = None
     unit: Name | None = None
@@ -53,14 +53,11 @@ class CommandSource(Source[CommandConfig]):
             raise InputError('command must be a program and its arguments, as ["meter", "-v"]')
         declared = config.channels or {lines.BARE: {}}
         self._declared = {name: self._declare(name, keys) for name, keys in declared.items()}
-        self._channels = [channel for _, channel in self._declared.values()]
-        if twice := clash(self._channels):
+        self._promise([channel for _, channel in self._declared.values()], config.roles)
+        if twice := clash(self.promised):
             raise InputError(f"channels: {twice}")
-        if strangers := sorted(config.roles.keys() - self.devices().keys()):
-            hint = settings.suggest(strangers[0], [*self.devices()])
-            raise InputError(f"roles: {strangers[0]!r} is not among the channels' devices; {hint}")
         row_s = max(_SHORTEST_ROW_S, config.interval_s / _ROWS_PER_INTERVAL)
-        self._inbox = Inbox(self._channels, round(row_s * 1e9))
+        self._inbox = Inbox(self.promised, round(row_s * 1e9))
         self._changed = threading.Condition()
         self._supervisor: Supervisor | None = None
         self._heard_ns: dict[Channel, int] = {}
@@ -68,21 +65,11 @@ class CommandSource(Source[CommandConfig]):
         """Those whose latest value was no reading."""
         self._complaint = self._death = ""
 
-    def devices(self) -> Mapping[str, Role]:
-        return {c.device: self.config.roles.get(c.device, self.config.role) for c in self._channels}
-
-    def promised(self) -> Sequence[Channel]:
-        return self._channels
-
-    @property
-    def identity(self) -> str:
-        return f"{self.name} of {self.device}"
-
     def read(self, *, edge: bool) -> Sample:
         """Waits for a new reading; at an edge, for one of each channel that lies after the edge."""
         config = self.config
         if self._supervisor is None:
-            self._heard_ns = dict.fromkeys(self._channels, time.monotonic_ns())
+            self._heard_ns = dict.fromkeys(self.promised, time.monotonic_ns())
             silence_s = max(_SHORTEST_SILENCE_S, 10 * config.timeout_s)
             self._supervisor = Supervisor(config.command, self, silence_s)
         with self._changed:
@@ -104,7 +91,7 @@ class CommandSource(Source[CommandConfig]):
         if not self.timed:
             raise SourceError(problem)
         self.problem = problem
-        newest: dict[Channel, float | None] = dict.fromkeys(self._channels)
+        newest: dict[Channel, float | None] = dict.fromkeys(self.promised)
         for _, sample in self.timed:
             newest |= {channel: value for channel, value in sample.items() if value is not None}
         return newest
@@ -157,7 +144,7 @@ class CommandSource(Source[CommandConfig]):
 
     def _await_readings(self, edge: bool) -> None:
         began_ns = time.monotonic_ns()
-        due = set(self._channels) - self._silent() if edge else set()
+        due = set(self.promised) - self._silent() if edge else set()
         if edge:
             self._inbox.close_row()
 

@@ -1,7 +1,7 @@
 """Holds readings with the moments at which they came, in bounded memory, until they are taken."""
 
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 
 from joulemesh_agent.sources.base import Timed
 from joulemesh_proto.channels import POWER, Channel
@@ -15,7 +15,7 @@ _SILENCE_NS = 10**9
 class Inbox:
     """What comes within `row_ns` becomes one row: the mean of a power, the last of a counter."""
 
-    def __init__(self, channels: list[Channel], row_ns: int) -> None:
+    def __init__(self, channels: Sequence[Channel], row_ns: int) -> None:
         self._channels = channels
         self._row_ns = row_ns
         self._rows: deque[Timed] = deque(maxlen=_MAX_ROWS)

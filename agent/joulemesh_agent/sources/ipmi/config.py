@@ -1,6 +1,6 @@
 """The settings of an IPMI source."""
 
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
@@ -21,8 +21,6 @@ class IpmiConfig(SourceConfig, kw_only=True, frozen=True):
     username: str | None = None
     password_file: str | None = None
     password_env: str | None = None
-    password: Any = None
-    """Always refused. It is a field so that the message can name the right keys."""
     privilege: Literal["user", "operator", "admin"] | None = None
     boundary: Literal["wall", "dc", "whole"] | None = None
     """Default: "wall" for supply inputs, else "whole", since IPMI does not name the side."""
@@ -52,8 +50,6 @@ class IpmiConfig(SourceConfig, kw_only=True, frozen=True):
         return password
 
     def _conflict(self) -> str | None:
-        if self.password is not None:
-            return "a password does not belong in the settings; use password_file or password_env"
         if self.path is not None and (self.host or self.tool):
             return "path names a device to open directly, so it goes with neither host nor tool"
         if self.sudo and (self.host or not self.tool):

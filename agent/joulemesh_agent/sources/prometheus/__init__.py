@@ -2,10 +2,9 @@
 
 import base64
 import re
-from collections.abc import Mapping, Sequence
 from urllib.parse import urlsplit
 
-from joulemesh_agent.sources.base import Name, Sample, Source, SourceError
+from joulemesh_agent.sources.base import Roles, Sample, Source, SourceError
 from joulemesh_agent.sources.declared import clash
 from joulemesh_agent.sources.freshness import STALE
 from joulemesh_agent.sources.http import Connection, HttpConfig, Response
@@ -42,7 +41,7 @@ class PrometheusConfig(HttpConfig, kw_only=True, frozen=True):
     preset: str | None = None
     """Default: those that fit the page, unless there are `metrics`."""
     metrics: tuple[Metric, ...] = ()
-    roles: dict[Name, Role] = {}  # noqa: RUF012
+    roles: Roles = {}  # noqa: RUF012
     """For the devices of `metrics` whose role is not the source's own."""
     gpus: gpu_lists.Stated = None
     stage: Stage | None = None
@@ -70,24 +69,15 @@ class PrometheusSource(Source[PrometheusConfig]):
         self._target = origin.target(f"{origin}{path}?{url.query}") or path
         self._headers = _headers(config)
         self._customs = [self._custom(n, metric) for n, metric in enumerate(config.metrics, 1)]
-        if twice := clash(self.promised()):
+        self.promised = [c for each in self._customs for c in each.promised if c.meters_energy]
+        if twice := clash(self.promised):
             raise InputError(f"metrics: {twice}")
         self._adopt(self._choices if len(self._choices) == 1 else [])
         own = [self.device] if config.preset or not config.metrics else []
         own += [
             metric.device or self.device for metric in config.metrics if not metric.device_label
         ]
-        self._devices = {device: config.roles.get(device, config.role) for device in own}
-
-    def devices(self) -> Mapping[str, Role]:
-        return self._devices
-
-    def promised(self) -> Sequence[Channel]:
-        return [c for custom in self._customs for c in custom.promised if c.meters_energy]
-
-    @property
-    def identity(self) -> str:
-        return f"{self.name} of {self.device}"
+        self.devices = self._with_roles(own)
 
     def read(self, *, edge: bool) -> Sample:
         response = self._fetch()
@@ -95,15 +85,14 @@ class PrometheusSource(Source[PrometheusConfig]):
             sample = self._interpret(response.body, response.now_s())
         except SourceError as error:
             raise SourceError(f"{self._origin}: {error}") from None
-        # A new mapping, since the recorder's thread may be going through the old one.
-        roles = self.config.roles
-        self._devices = self._devices | {
-            channel.device: roles.get(channel.device, self.config.role) for channel in sample
-        }
+        self.devices = self._with_roles([*self.devices, *(c.device for c in sample)])
         return sample
 
     def close(self) -> None:
         self._connection.close()
+
+    def _with_roles(self, devices: list[str]) -> dict[str, Role]:
+        return {device: self.config.roles.get(device, self.config.role) for device in devices}
 
     def _custom(self, number: int, metric: Metric) -> Custom:
         if metric in self.config.metrics[: number - 1]:

@@ -14,6 +14,7 @@ from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.base import SourceError
 from joulemesh_agent.sources.http import Connection, Origin, Response
 from joulemesh_agent.sources.local_log import log_only
+from joulemesh_agent.sources.planned import NoMeterError
 from joulemesh_agent.sources.redfish.config import CREDENTIALS, RedfishConfig
 from joulemesh_agent.sources.redfish.values import Document, at
 from joulemesh_proto.errors import InputError
@@ -25,7 +26,7 @@ _LONGEST_RETRY_AFTER_S = 600
 _PROPERTIES = msgspec.json.Decoder(dict[str, msgspec.Raw])
 
 
-class DocumentError(SourceError):
+class DocumentError(NoMeterError):
     """The service answers, but this document is unusable."""
 
 

@@ -1,12 +1,12 @@
 """The keys of a Redfish `[[source]]`, and the checks between them."""
 
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
-from joulemesh_agent.sources.base import Name
+from joulemesh_agent.sources.base import Name, Roles
 from joulemesh_agent.sources.http import HttpConfig
-from joulemesh_agent.sources.outlets import Outlets, Roles
+from joulemesh_agent.sources.outlets import Outlets
 from joulemesh_proto import settings
 from joulemesh_proto.channels import BOUNDARIES, WHOLE_BOUNDARIES
 from joulemesh_proto.errors import InputError
@@ -18,8 +18,6 @@ class RedfishConfig(HttpConfig, kw_only=True, frozen=True):
     username: str | None = None
     password_file: str | None = None
     password_env: str | None = None
-    password: Any = None
-    """Known only so that it can be refused with the right advice."""
     auth: Literal["session", "basic"] = "session"
     chassis: Name | None = None
     """The Id of the chassis that is the device, where the service shows several."""
@@ -36,10 +34,6 @@ class RedfishConfig(HttpConfig, kw_only=True, frozen=True):
         self._check_choice()
 
     def _check_login(self) -> None:
-        if self.password is not None:
-            raise InputError(
-                "a password does not belong in the settings; use password_file or password_env"
-            )
         secrets = [self.password_file, self.password_env]
         if None not in secrets:
             raise InputError("password_file and password_env exclude each other; keep one")

@@ -2,12 +2,13 @@
 
 import re
 
-from joulemesh_agent.sources.outlets import OWN_USE_W, TOTAL, OutletMap
+from joulemesh_agent.sources.outlets import OWN_USE_W, OutletMap
 from joulemesh_agent.sources.redfish import values
 from joulemesh_agent.sources.redfish.client import DocumentError
 from joulemesh_agent.sources.redfish.meters import POWER_WATTS
 from joulemesh_agent.sources.redfish.plan import Counter, Feed, Plan, Spot
 from joulemesh_agent.sources.redfish.tree import Tree, name_of
+from joulemesh_proto.channels import Channel
 
 
 def rack_pdus(tree: Tree) -> list[str]:
@@ -27,7 +28,7 @@ def choose(tree: Tree, wanted: str | None) -> str:
     return pdus[wanted]
 
 
-def plan_total(tree: Tree, pdu: str, outlets: OutletMap, device: str) -> Plan:
+def plan_total(tree: Tree, pdu: str, channel: Channel) -> Plan:
     path = tree.link(tree.get(pdu), "Metrics")
     if _watts(tree, path) is None:
         mains = tree.members(tree.link(tree.get(pdu), "Mains"))
@@ -36,27 +37,21 @@ def plan_total(tree: Tree, pdu: str, outlets: OutletMap, device: str) -> Plan:
     if path is None or not _meters(tree, path):
         raise DocumentError(f"{tree.origin} answers, but the PDU gives no total power")
     plan = Plan()
-    plan.add(outlets.channel(device, TOTAL), _feed(tree, path))
+    plan.add(channel, _feed(tree, path))
     return plan
 
 
 def plan_outlets(tree: Tree, pdu: str, outlets: OutletMap) -> Plan:
     members = tree.members(tree.link(tree.get(pdu), "Outlets"), needed=True)
+    paths = outlets.locate(lambda outlet: _find(outlet, members))
     plan = Plan()
-    taken: dict[str, str] = {}
-    unknown = []
     for outlet, channel in outlets.channels.items():
-        path = _find(outlet, members)
-        if path is None:
-            unknown.append(outlet)
-        elif taken.setdefault(path, outlet) != outlet:
-            raise DocumentError(f"outlets: {taken[path]} and {outlet} are the same outlet")
-        plan.add(channel, _feed(tree, path) if path else Feed(None))
-    if unknown:
+        plan.add(channel, _feed(tree, paths[outlet]) if outlet in paths else Feed(None))
+    if unknown := [outlet for outlet in outlets.channels if outlet not in paths]:
         known = ", ".join(map(name_of, members[:64])) or "none"
         plan.remark = f"{tree.origin} has no outlet {', '.join(unknown)}; it has: {known}"
-    zeros = [path for path in taken if values.is_zero(tree.get(path), POWER_WATTS)]
-    if zeros and not any(_meters(tree, path) for path in taken):
+    zeros = [path for path in paths.values() if values.is_zero(tree.get(path), POWER_WATTS)]
+    if zeros and not any(_meters(tree, path) for path in paths.values()):
         plan.witness = _witness(tree, pdu, members)
     return plan
 

@@ -2,10 +2,11 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 
+from joulemesh_agent.sources import planned
 from joulemesh_agent.sources.freshness import STALE, Freshness
 from joulemesh_agent.sources.outlets import METER
 from joulemesh_agent.sources.redfish import values
@@ -13,6 +14,8 @@ from joulemesh_agent.sources.redfish.client import Client, DocumentError, GoneEr
 from joulemesh_agent.sources.redfish.values import Document, Pointer
 from joulemesh_proto.channels import ENERGY, POWER, Channel
 
+# One empty read is a hiccup, and no reason to change over to another sensor.
+_SILENT_READS = 3
 _UNSET_S = 365 * 86_400
 """A stamp so old is the firmware's placeholder, or of a clock that was never set."""
 
@@ -67,23 +70,13 @@ class Premise(NamedTuple):
     seen: object
 
 
-class Outcome(NamedTuple):
-    sample: dict[Channel, float | None]
-    silent: list[str]
-    """Why power channels have no reading."""
-    gone: bool
-    """A document has gone away."""
-    outdated: bool
-    """A premise has changed."""
-
-
-class Plan:
+class Plan(planned.Plan):
     def __init__(self, premises: Sequence[Premise] = (), remark: str = "") -> None:
         self.remark = remark
-        """Set if the channels are less than what was asked for."""
         self.witness: Spot | None = None
         """A value outside the channels that shows, while it is above 0, that the PDU meters."""
         self._premises = premises
+        self._silent_reads = 0
         self._spots: dict[Channel, Spot | None] = {}
         self._freshness: dict[Spot, Freshness] = defaultdict(Freshness)
         self._keys: dict[str, set[str]] = {}
@@ -112,12 +105,15 @@ class Plan:
                 (spot.pointer[0], "Status", "ReadingTime")
             )
 
-    def reads_as(self, other: "Plan") -> bool:
-        """Whether both read the same places, whatever steps their counters showed when found."""
-        same_spots = [*self._spots.values()] == [*other._spots.values()]
-        return same_spots and self._premises == other._premises and self.witness == other.witness
+    def outranks(self, new: Self) -> bool:
+        # The total of a host that is switched off comes back, and must not yield to its parts.
+        if new.remark and not self.remark:
+            return True
+        # It reads the same places, whatever steps their counters showed when found.
+        same_spots = [*self._spots.values()] == [*new._spots.values()]
+        return same_spots and self._premises == new._premises and self.witness == new.witness
 
-    def read(self, client: Client) -> Outcome:
+    def read(self, client: Client) -> planned.Outcome:
         documents: dict[str, Document] = {}
         errors: dict[str, DocumentError] = {}
         for path, keys in self._keys.items():
@@ -135,15 +131,14 @@ class Plan:
                 silent.append(f"{client.origin}{spot} has no reading: {STALE}")
             elif sample[channel] is None and channel.quantity == POWER:
                 silent.append(str(errors.get(spot.path, f"{client.origin}{spot} has no reading")))
-        return Outcome(
-            sample,
-            silent,
-            gone=any(isinstance(error, GoneError) for error in errors.values()),
-            outdated=any(
-                premise.path in documents and premise.view(documents[premise.path]) != premise.seen
-                for premise in self._premises
-            ),
+        gone = any(isinstance(error, GoneError) for error in errors.values())
+        self._silent_reads = self._silent_reads + (_SILENT_READS if gone else 1) if silent else 0
+        self.failing = self._silent_reads >= _SILENT_READS
+        outdated = any(
+            premise.path in documents and premise.view(documents[premise.path]) != premise.seen
+            for premise in self._premises
         )
+        return planned.Outcome(sample, silent, outdated)
 
     def _is_stale(self, spot: Spot, document: Document, value: float | None, now_s: float) -> bool:
         if (taken_s := values.taken_s(document, spot.pointer)) is None:

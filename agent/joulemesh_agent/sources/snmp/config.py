@@ -2,12 +2,12 @@
 
 import re
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Literal
 
 import msgspec
 
-from joulemesh_agent.sources.base import Name, SourceConfig
-from joulemesh_agent.sources.outlets import Outlets, Roles
+from joulemesh_agent.sources.base import Name, Roles, SourceConfig
+from joulemesh_agent.sources.outlets import Outlets
 from joulemesh_proto import settings
 from joulemesh_proto.errors import InputError
 
@@ -33,9 +33,6 @@ class SnmpConfig(SourceConfig, kw_only=True, frozen=True):
     port: Annotated[int, msgspec.Meta(ge=1, le=65_535)] = _PORT
     community_file: str | None = None
     community_env: str | None = None
-    community: Any = None
-    """Known, like `password`, only so that it can be refused with the right advice."""
-    password: Any = None
     username: Annotated[str, msgspec.Meta(min_length=1, max_length=32)] | None = None
     auth_protocol: AuthProtocol = "sha"
     auth_password_file: str | None = None
@@ -109,11 +106,6 @@ class SnmpConfig(SourceConfig, kw_only=True, frozen=True):
         return oids
 
     def secrets(self) -> Secrets:
-        if self.community is not None or self.password is not None:
-            raise InputError(
-                "a secret does not belong in the settings; use community_file or community_env, "
-                "or for SNMP v3 auth_password_file or auth_password_env"
-            )
         secrets = Secrets(*map(self._secret, ("community", "auth_password", "privacy_password")))
         if (secrets.community is None) == (self.username is None):
             raise InputError(

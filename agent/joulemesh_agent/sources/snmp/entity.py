@@ -4,9 +4,10 @@ import re
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
+from joulemesh_agent.sources.planned import NoMeterError
 from joulemesh_agent.sources.snmp.client import Client, Value
 from joulemesh_agent.sources.snmp.config import Oid, parse_oid
-from joulemesh_agent.sources.snmp.plan import NoMeterError, Spot, fetch
+from joulemesh_agent.sources.snmp.plan import Spot, fetch
 
 LAST_CHANGE = parse_oid("1.3.6.1.2.1.47.1.4.1.0")
 _PHYSICAL = parse_oid("1.3.6.1.2.1.47.1.1.1.1")

@@ -6,9 +6,10 @@ from collections.abc import Iterable, Mapping
 import msgspec
 
 from joulemesh_agent.sources.outlets import OWN_USE_W, OutletMap
+from joulemesh_agent.sources.planned import NoMeterError
 from joulemesh_agent.sources.snmp.client import Client, Value
 from joulemesh_agent.sources.snmp.config import Oid, dotted
-from joulemesh_agent.sources.snmp.plan import NoMeterError, Plan, Spot, fetch, number
+from joulemesh_agent.sources.snmp.plan import Plan, Spot, fetch, number
 from joulemesh_agent.sources.snmp.vendors import FAMILIES, Column, Family, Table
 from joulemesh_proto.channels import Channel
 
@@ -50,8 +51,8 @@ def plan_total(client: Client, family: Family, channel: Channel) -> Plan:
             )
             channel = msgspec.structs.replace(channel, labels=(("caveat", caveat),))
         energy = _counters(client, table, indices)
-        plan = Plan(pdu=True, lifetime_s=_NEW_UNITS_S)
-        plan.units = len(power)
+        plan = Plan()
+        plan.units, plan.lifetime_s = len(power), _NEW_UNITS_S
         plan.add(channel, [*power.values()], [*energy.values()] * (len(energy) == len(power)))
         return plan
     raise NoMeterError(f"the {family.name} PDU at {client.address} {why}")
@@ -82,14 +83,10 @@ def plan_outlets(client: Client, family: Family, outlets: OutletMap) -> Plan:
             "set device instead of outlets for its total"
         )
     places = _places(client, table, rows)
-    taken: dict[Oid, str] = {}
-    for outlet in outlets.channels:
-        place = _find(outlet, places)
-        if place and taken.setdefault(places[place], outlet) != outlet:
-            raise NoMeterError(f"outlets: {taken[places[place]]} and {outlet} are the same outlet")
+    indices = outlets.locate(lambda outlet: places.get(_find(outlet, places) or ()))
+    taken = indices.values()
     power, energy = _spots(client, table.power, taken), _counters(client, table, taken)
-    indices = {outlet: index for index, outlet in taken.items()}
-    plan = Plan(pdu=True)
+    plan = Plan()
     for outlet, channel in outlets.channels.items():
         index = indices.get(outlet, ())
         plan.add(channel, *([found[index]] if index in found else [] for found in (power, energy)))

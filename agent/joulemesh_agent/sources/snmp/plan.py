@@ -2,11 +2,12 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, Self
 
 import msgspec
 
-from joulemesh_agent.sources.base import SourceError
+from joulemesh_agent.sources import planned
+from joulemesh_agent.sources.outlets import METER
 from joulemesh_agent.sources.snmp.client import Client, Value
 from joulemesh_agent.sources.snmp.config import Oid, dotted
 from joulemesh_proto.channels import ENERGY, POWER, Channel
@@ -16,10 +17,6 @@ _UNKNOWN = (2**31 - 1, 2**32 - 1, 2**64 - 1)
 _UNKNOWN_POWER = (2**16 - 1, 10**9)
 _MOST_WATTS = 2e6
 _OK, _UNAVAILABLE = 1, -1
-
-
-class NoMeterError(SourceError):
-    """The device answers, but not with what was asked for. Asking again at once won't help."""
 
 
 class Spot(NamedTuple):
@@ -53,12 +50,6 @@ class Spot(NamedTuple):
         return watts
 
 
-class Outcome(NamedTuple):
-    sample: dict[Channel, float | None]
-    problem: str
-    outdated: bool
-
-
 def number(value: Value) -> float | None:
     """A count, which some agents give as text. A negative one means "not available"."""
     try:
@@ -73,19 +64,14 @@ def fetch(client: Client, spots: Sequence[Spot], *more: Oid) -> dict[Oid, Value]
     return client.get([*oids, *more])
 
 
-class Plan:
-    def __init__(self, *, pdu: bool, lifetime_s: float = math.inf) -> None:
-        self.lifetime_s = lifetime_s
-        """How soon to look for feeds that were added."""
-        self.remark = ""
-        """Set if the channels are less than what was asked for."""
+class Plan(planned.Plan):
+    def __init__(self) -> None:
         self.units = 0
         """How many rows add up to a PDU's total."""
         self.witness: Spot | None = None
         """A value outside the channels that shows, while it is above 0, that the PDU meters."""
         self.premises: dict[Oid, Value] = {}
         """What must stay as it was for the feeds to be complete."""
-        self._pdu = pdu
         self._spots: dict[Channel, Sequence[Spot]] = {}
 
     def add(self, power: Channel, watts: Sequence[Spot], joules: Sequence[Spot] = ()) -> None:
@@ -108,26 +94,26 @@ class Plan:
         )
         self._spots[energy] = joules
 
-    def read(self, client: Client) -> Outcome:
+    def outranks(self, new: Self) -> bool:
+        # A linked unit that drops off the list may well go on drawing power.
+        return self.units > new.units
+
+    def read(self, client: Client) -> planned.Outcome:
         spots = [spot for each in self._spots.values() for spot in each]
         answers = fetch(client, [*spots, *filter(None, [self.witness])], *self.premises)
         sample = {channel: _sum(channel, each, answers) for channel, each in self._spots.items()}
         # A feed may be off or on standby, but where nothing is above 0 nothing is metered.
-        metering = any(
-            value for channel, value in sample.items() if self._pdu or channel.quantity == POWER
-        ) or (self.witness and self.witness.watts(answers))
-        if not metering:
+        metering = any(v for c, v in sample.items() if c.quantity == POWER or c.meter == METER)
+        if not (metering or (self.witness and self.witness.watts(answers))):
             sample = dict.fromkeys(sample)
         silent = [
             f"{client.address} has no reading for {channel.name}: {_seen(each, answers)}"
             for channel, each in self._spots.items()
             if sample[channel] is None and channel.quantity == POWER and (each or not self.remark)
         ]
-        return Outcome(
-            sample,
-            "; ".join(filter(None, [self.remark, *silent[:3]])),
-            outdated=any(answers[oid] != seen for oid, seen in self.premises.items()),
-        )
+        self.failing = bool(silent)
+        outdated = any(answers[oid] != seen for oid, seen in self.premises.items())
+        return planned.Outcome(sample, silent, outdated)
 
 
 def _sum(channel: Channel, spots: Sequence[Spot], answers: Mapping[Oid, Value]) -> float | None:

@@ -1,99 +1,51 @@
-"""The SNMP source: finds out what a device is, reads it by a plan, and renews that plan."""
+"""The SNMP source: finds out what a device is, and plans how to read it."""
 
-import math
-import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
 
 from joulemesh_agent.sources.backoff import Backoff
-from joulemesh_agent.sources.base import Sample, Source, SourceError
-from joulemesh_agent.sources.outlets import TOTAL, OutletMap
+from joulemesh_agent.sources.base import Sample, SourceError
+from joulemesh_agent.sources.outlets import OutletMap
+from joulemesh_agent.sources.planned import NoMeterError, PlannedSource
 from joulemesh_agent.sources.snmp import entity, pdu
 from joulemesh_agent.sources.snmp.client import Client
 from joulemesh_agent.sources.snmp.config import SnmpConfig, dotted
-from joulemesh_agent.sources.snmp.plan import NoMeterError, Plan, Spot
-from joulemesh_proto.channels import POWER, Channel, Role
+from joulemesh_agent.sources.snmp.plan import Plan, Spot
+from joulemesh_proto.channels import POWER, Channel
 
 _NEW_SUPPLIES_S = 300.0
 
 
-class SnmpSource(Source[SnmpConfig]):
+class SnmpSource(PlannedSource[SnmpConfig]):
     Config = SnmpConfig
+    _client: Client
 
     def __init__(self, config: SnmpConfig, node: str) -> None:
         super().__init__(config, node)
         config.check()
         self._outlets = OutletMap(
-            config, config.address, config.outlets, config.roles, config.boundary or "wall"
+            config, config.address, config.outlets, config.roles, config.boundary
         )
+        self._total = self._outlets.total(self.device)
         self._client = Client(config)
-        self._plan: Plan | None = None
         self._searched = Backoff(1, 300)
-        self._searched_at = -math.inf
-        self._troubled = False
-        self._taken_for_pdu = not (config.meter or config.outlets) and bool(self.promised())
+        # A switch that is asked itself must not pass for a silent feed beside its PDU outlets.
+        meter = config.meter or ("own" if config.role == "switch" else "pdu")
+        total = [self._total] if config.device and meter == "pdu" else []
+        self._promise([*self._outlets.channels.values()] or total, config.roles)
+        self._taken_for_pdu = bool(total) and not config.meter
         self._shows_no_pdu = False
 
     def read(self, *, edge: bool) -> Sample:
         try:
-            plan = self._current_plan()
+            return super().read(edge=edge)
         except SourceError as error:
-            if not (self._taken_for_pdu and self._shows_no_pdu):
+            if self._plan or not (self._taken_for_pdu and self._shows_no_pdu):
                 raise
             # A sample with no channels takes back the promise of a PDU's feed. An error would not.
             self._taken_for_pdu, self.problem = False, str(error)
             return {}
-        self._taken_for_pdu = False
-        outcome = plan.read(self._client)
-        if outcome.outdated:
-            # A supply or a unit came or went, so these may no longer be the device's feeds.
-            self._plan = None
-            self._searched.reset()
-            outcome = self._current_plan().read(self._client)
-        self._troubled = bool(outcome.problem)
-        if not self._troubled:
-            self._searched.reset()
-        if all(value is None for value in outcome.sample.values()):
-            raise SourceError(outcome.problem)
-        self.problem = outcome.problem
-        return outcome.sample
-
-    def devices(self) -> Mapping[str, Role]:
-        return self._outlets.devices or super().devices()
-
-    def promised(self) -> Sequence[Channel]:
-        config = self.config
-        # A switch that is asked itself must not pass for a silent feed beside its PDU outlets.
-        meter = config.meter or ("own" if config.role == "switch" else "pdu")
-        if config.device and meter == "pdu":
-            return [self._outlets.channel(self.device, TOTAL)]
-        return [*self._outlets.channels.values()]
-
-    def close(self) -> None:
-        self._client.close()
-
-    def _current_plan(self) -> Plan:
-        """A search is dear for the device, so fruitless ones come ever more rarely."""
-        old = self._plan
-        if old is None:
-            self._searched.check()
-        elif self._searched.waiting or not (
-            self._troubled or time.monotonic() - self._searched_at >= old.lifetime_s
-        ):
-            return old
-        self._searched_at = time.monotonic()
-        try:
-            new = self._search()
-        except SourceError as error:
-            if old or isinstance(error, NoMeterError):
-                self._searched.start(str(error))
-            if old is None:
-                raise
-            # An old plan stays, so that readings resume as soon as the device gives them.
-            return old
-        self._searched.start("")
-        # A linked unit that drops off the list may well go on drawing power.
-        self._plan = new if old is None or new.units >= old.units else old
-        return self._plan
+        finally:
+            self._taken_for_pdu &= self._plan is None
 
     def _search(self) -> Plan:
         config, client = self.config, self._client
@@ -104,7 +56,7 @@ class SnmpSource(Source[SnmpConfig]):
         if family and config.outlets:
             return pdu.plan_outlets(client, family, self._outlets)
         if family and config.device:
-            return pdu.plan_total(client, family, self._outlets.channel(self.device, TOTAL))
+            return pdu.plan_total(client, family, self._total)
         if family:
             raise NoMeterError(
                 f"{client.address} is a PDU; set outlets to map its outlets to devices, "
@@ -123,10 +75,10 @@ class SnmpSource(Source[SnmpConfig]):
         found = entity.supplies(self._client)
         if found is None:
             return None
+        plan = Plan()
         if changed[entity.LAST_CHANGE] is None:
-            plan = Plan(pdu=False, lifetime_s=_NEW_SUPPLIES_S)
+            plan.lifetime_s = _NEW_SUPPLIES_S
         else:
-            plan = Plan(pdu=False)
             plan.premises = changed
         for index, spots in found.feeds.items():
             plan.add(self._own_channel(found.boundary, spots, f"psu{index}"), spots)
@@ -134,7 +86,7 @@ class SnmpSource(Source[SnmpConfig]):
 
     def _given(self) -> Plan:
         config = self.config
-        plan = Plan(pdu=config.meter != "own")
+        plan = Plan()
         for outlet in self._outlets.channels or [""]:
             watts = [Spot(o, config.power_scale or 1) for o in config.oids("power_oid", outlet)]
             joules = [
@@ -144,8 +96,7 @@ class SnmpSource(Source[SnmpConfig]):
             if config.meter == "own":
                 channel = self._own_channel("whole", watts)
             else:
-                total = self._outlets.channel(self.device, TOTAL)
-                channel = self._outlets.channels.get(outlet, total)
+                channel = self._outlets.channels.get(outlet, self._total)
             plan.add(channel, watts, joules)
         return plan
 
