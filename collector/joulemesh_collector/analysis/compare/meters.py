@@ -12,10 +12,14 @@ def term_j(uncertainty: Uncertainty | None, name: str) -> float:
     return sum(t.half_width_j for t in (uncertainty.terms if uncertainty else ()) if t.name == name)
 
 
-def term(runs: Sequence[RunReport], name: str) -> float:
-    """A term of the runs' budgets as a share of their energy, not shrunk by their number."""
+def shares(runs: Sequence[RunReport]) -> dict[str, float]:
+    """Each term of the runs' budgets as a share of their energy, not shrunk by their number."""
     energies = [run.energy for run in runs if run.energy]
-    return sum(term_j(e.uncertainty, name) for e in energies) / sum(e.total_j for e in energies)
+    total_j, terms = sum(each.total_j for each in energies), defaultdict[str, float](float)
+    for uncertainty in filter(None, (each.uncertainty for each in energies)):
+        for term in uncertainty.terms:
+            terms[term.name] += term.half_width_j / total_j
+    return terms
 
 
 def identity(run: RunReport) -> frozenset[Hashable]:

@@ -73,21 +73,21 @@ class Match:
         a, b = self._a, self._b
         mismatch = fairness.work_mismatch(a.repeats, b.repeats, a.metric)
         self._work = 0.0 if "different_work" in self.obstacles else mismatch
-        self._lasting = {name: math.hypot(a.term(name), b.term(name)) for name in LASTING}
+        self._lasting = {name: math.hypot(a.terms[name], b.terms[name]) for name in LASTING}
         if self.same_meters:
             self._lasting |= meters.uncancelled(a.runs, b.runs)
-        self._sampling = meters.term(a.runs, "sampling"), meters.term(b.runs, "sampling")
-        self._worst = {"clock": a.term("clock") + b.term("clock"), "work": self._work}
-        supplies = a.term("supply"), b.term("supply")
+        self._worst = {"clock": a.terms["clock"] + b.terms["clock"], "work": self._work}
+        supplies = a.terms["supply"], b.terms["supply"]
         # One meter is on the same side of its supply in both groups.
         supplies = (0.0, 0.0) if self.same_meters and all(supplies) else supplies
         self._upward = {
             "supply": supplies,
-            "standstill": (a.term("standstill"), b.term("standstill")),
+            "standstill": (a.terms["standstill"], b.terms["standstill"]),
         }
 
     def _energy(self, a: Scatter, b: Scatter, spread: float) -> Change:
-        sampling = math.hypot(self._sampling[0] / a.count**0.5, self._sampling[1] / b.count**0.5)
+        each_a, each_b = self._a.terms["sampling"], self._b.terms["sampling"]
+        sampling = math.hypot(each_a / a.count**0.5, each_b / b.count**0.5)
         wider = quantile(self._risk) / quantile(RISK)
         widths = {name: half * wider for name, half in self._lasting.items()}
         widths |= {"sampling": sampling * wider, "spread": spread}

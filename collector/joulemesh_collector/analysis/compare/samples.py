@@ -32,13 +32,13 @@ class Sample:
         self.repeats = [dataclasses.replace(r, run=metric.narrowed(r.run)) for r in repeats]
         self.runs = [each.run for each in self.repeats]
         self.points = [_point(run, metric) for run in self.runs]
-        self._terms: dict[str, float] = {}
         self.value = self.speed = self.energy = self.time = None
         if lacking := [r for r, p in zip(self._reported, self.points, strict=True) if not p.value]:
             self.findings = [metric.lack(f"{label}: {fairness.names(lacking)}", lacking[0])]
             if not metric.per and all(run.duration_s for run in self.runs):
                 self.time = Scatter.of([run.duration_s for run in self.runs], spread)
             return
+        self.terms = meters.shares(self.runs)
         self.value = Scatter.of([point.value or 0.0 for point in self.points], spread)
         self.energy = dataclasses.replace(self.value, mean=metric.joules_each(self.value.mean))
         times = [point.time_s or 0.0 for point in self.points]
@@ -51,11 +51,6 @@ class Sample:
     @cached_property
     def identities(self) -> set[object]:
         return set(map(meters.identity, self.runs))
-
-    def term(self, name: str) -> float:
-        if (share := self._terms.get(name)) is None:
-            share = self._terms[name] = meters.term(self.runs, name)
-        return share / math.sqrt(len(self.runs)) if name == "sampling" else share
 
     def figures(self) -> dict[str, Any]:
         """The fields of `Figures`."""
@@ -74,9 +69,10 @@ class Sample:
         if extent:
             found |= {"boundary": extent.boundary, "side": extent.side, "includes": extent.includes}
         if self.value and self.energy:
-            chance = max(self.value.half_width(RISK), self.term("sampling"))
-            half = math.hypot(chance, *map(self.term, LASTING)) + self.term("clock")
-            upward, down = self.term("supply") + self.term("standstill"), max(0.0, 1 - half)
+            terms = self.terms
+            chance = max(self.value.half_width(RISK), terms["sampling"] / math.sqrt(len(runs)))
+            half = math.hypot(chance, *(terms[name] for name in LASTING)) + terms["clock"]
+            upward, down = terms["supply"] + terms["standstill"], max(0.0, 1 - half)
             ends = down, 1 + half + upward
             found["energy_j"] = _estimate(self.energy, *ends)
             ends = (down / (1 + upward), 1 + half) if self.metric.higher_is_better else ends

@@ -24,6 +24,7 @@ from joulemesh_collector.model.comparison import (
     point_label,
 )
 from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import grouped
 
 MAX_SLOWDOWN = 0.1
 _RISK = 0.03
@@ -52,9 +53,11 @@ def sweep(tries: Iterable[Try], terms: Terms, max_slowdown: float = MAX_SLOWDOWN
         )
         findings.append(Finding("writes_ranked", "info", message))
     parts = {each.part for each in sound if metric.value(metric.narrowed(each.run))}
-    for number, (params, tried) in enumerate(_by_point(_of_parts(tries, parts)).items()):
-        label = point_label(dict(params))
-        good, failures = _sort_out(tried, metric)
+    by_point = grouped(_of_parts(tries, parts), lambda each: frozenset(each[0].items()))
+    for number, tried in enumerate(by_point.values()):
+        params = dict(tried[0][0])
+        label = point_label(params)
+        good, failures = _sort_out((each for _, each in tried if each is not None), metric)
         figures: dict[str, Any] = {"label": label}
         if good:
             spread = _ASSUMED_SPREAD if terms.spread is None else terms.spread
@@ -62,12 +65,11 @@ def sweep(tries: Iterable[Try], terms: Terms, max_slowdown: float = MAX_SLOWDOWN
             figures = sample.figures() | {"part": good[0].part or None}
             findings += sample.findings
         ids = [each.run.id for each in good]
-        points.append(SweepPoint(params=dict(params), runs=ids, failures=failures, **figures))
+        points.append(SweepPoint(params=params, runs=ids, failures=failures, **figures))
     findings += _remarks(points, terms)
     best, within = [], []
-    for part in dict.fromkeys(sample.repeats[0].part for sample in samples.values()):
-        field = {n: sample for n, sample in samples.items() if sample.repeats[0].part == part}
-        ranked, quick = _mark_frontier(field, points, max_slowdown)
+    for field in grouped(samples.items(), lambda each: each[1].repeats[0].part).values():
+        ranked, quick = _mark_frontier(dict(field), points, max_slowdown)
         unbeaten, found = _unbeaten(ranked, terms)
         unbeaten_quick, more = _unbeaten(quick, terms)
         findings += found + more
@@ -126,15 +128,6 @@ def _of_parts(tries: Iterable[Try], parts: Set[str]) -> Iterator[Try]:
         elif each.part in parts:
             own = {"part": each.part} if len(parts) > 1 else {}
             yield {**params, **own, **params}, each
-
-
-def _by_point(tries: Iterable[Try]) -> dict[tuple[tuple[str, str], ...], list[Repeat | str]]:
-    first_seen: dict[frozenset[tuple[str, str]], tuple[tuple[str, str], ...]] = {}
-    points: dict[tuple[tuple[str, str], ...], list[Repeat | str]] = {}
-    for params, each in tries:
-        key = first_seen.setdefault(frozenset(params.items()), tuple(params.items()))
-        points.setdefault(key, []).extend([] if each is None else [each])
-    return points
 
 
 def _unbeaten(

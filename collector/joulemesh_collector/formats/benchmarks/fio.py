@@ -127,7 +127,7 @@ def _run(name: str, report: Document, path: Path) -> Run:
             figures={"version": str(report["fio version"])},
             transfers=tuple(each for part in parts.items() for each in _transfers(*part)),
         ),
-        findings=(exactness, *_remarks(report, every)),
+        findings=(exactness, *_remarks(every)),
     )
     phases = tuple(_phase(*part) for part in parts.items())
     return Run(id="", name=name, devices=(), phases=phases, facts=facts)
@@ -207,7 +207,7 @@ def _groups(timed: Timed) -> dict[str, Timed]:
     return named if len(named) > 1 and in_turn_s <= 1.01 * _phase("", timed).duration_s else {}
 
 
-def _remarks(report: Document, jobs: Sequence[Job]) -> Iterator[Finding]:
+def _remarks(jobs: Sequence[Job]) -> Iterator[Finding]:
     if failed := {job.name: job.error for job in jobs if job.error}:
         seen = ", ".join(f"{name} (errno {error})" for name, error in failed.items())
         message = f"fio reports an error for {seen}. Run it again before you quote this result."
