@@ -12,6 +12,9 @@ ORDERS: tuple[Order, ...] = ("dmy", "mdy", "ymd")
 HOUR_NS = 3600 * 10**9
 DAY_NS = 24 * HOUR_NS
 
+SECONDS = re.compile(r"([^:]*:\d\d):([0-5]\d(?:[.,]\d+)?)(?![:\d])(.*)", re.ASCII)
+"""A time's minute, its seconds and the rest. A long file is quick if each minute is parsed once."""
+
 _FLAGS = re.ASCII | re.IGNORECASE
 _SPLIT = re.compile(
     r"(?<![\d:+])\d\d?:\d\d|(?<=\d{8}[T_ -])\d{6}|(?<=^20\d{6})\d{4}(\d\d(\d{3}){0,3})?([.,]\d+)?$"

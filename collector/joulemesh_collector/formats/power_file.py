@@ -46,7 +46,10 @@ class FileOptions:
     """Of a table's numbers, where it states none."""
     table: TableOptions = field(default_factory=TableOptions)
     zones: Mapping[str, tzinfo] = field(default_factory=dict)
-    """Of devices that the file itself names, where they differ from `zone`."""
+    """Of single devices, where they differ from `zone`."""
+
+    def zone_of(self, device: str) -> tzinfo | None:
+        return self.zones.get(device, self.zone)
 
 
 class Scored(Protocol):
@@ -60,7 +63,7 @@ class PowerFile:
     """Every device that the file is about, with what it states of each."""
     findings: Sequence[Finding] = ()
     zoneless: bool = False
-    """Its stamps have no zone, so `FileOptions.zone` placed them."""
+    """Its stamps have no zone, so `FileOptions.zone_of` placed them."""
     has_columns: bool = False
     """Whether `FileOptions.column` means anything to it."""
     scored: Scored | None = None

@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import random
 from zoneinfo import ZoneInfo
 
@@ -12,7 +13,7 @@ from joulemesh_collector.formats.power_file import TableOptions
 from joulemesh_collector.model.streamed import Streamed
 from joulemesh_collector.pipeline.export.tables import write_csv
 from joulemesh_proto.errors import InputError
-from peers.builders.power_reports import START_S, codes, recorded, reported
+from peers.builders.power_reports import START_S, codes, readings, recorded, reported
 from peers.builders.tool_logs import (
     BMC_LOGS,
     CODECARBON,
@@ -243,3 +244,31 @@ def test_stretches_of_any_length_and_power_give_their_sum(tmp_path, seed):
 def test_a_run_with_other_columns_is_not_passed_over(tmp_path):
     with pytest.raises(InputError, match="line 4: this run does not fit"):
         read(tmp_path, CODECARBON.replace("demo,r2", "demo,r2,experiment"))
+
+
+@pytest.mark.parametrize(
+    ("head", "row"),
+    [
+        ("", "{host}: {time} Instantaneous power reading: 200 Watts\n"),
+        ("", "{host}: {time} Sys Power | 200 Watts | ok\n"),
+        ("timestamp,host,gpu,socket_power\n", "{time},{host},0,200\n"),
+        ("timestamp,host,index,power.draw\n", "{time},{host},0,200\n"),
+        ("time,host,watts\n", "{time},{host},200\n"),
+    ],
+    ids=["dcmi", "sdr", "amd-smi", "nvidia-smi", "table"],
+)
+@pytest.mark.parametrize("stem", ["all", "n01"])
+def test_hosts_in_a_pipe_may_each_have_their_own_zone(tmp_path, head, row, stem):
+    content = head + "".join(
+        row.format(host=host, time=f"2026-01-05 {hour}:00:0{second}")
+        for second in range(3)
+        for host, hour in (("n01", 19), ("n02", 10))
+    )
+    source, sink = os.pipe()
+    with open(source), open(sink, "w") as writer:
+        writer.write(content)
+        writer.close()
+        (pipe := tmp_path / stem).symlink_to(f"/dev/fd/{source}")
+        recording = recorded(pipe, zones=UTC_ZONE | {"n01": ZoneInfo("Asia/Tokyo")})
+    assert [readings(trace) for trace in recording.traces] == [[(0, 200), (1, 200), (2, 200)]] * 2
+    assert recording.run.facts.files[0].endswith("times in Asia/Tokyo for n01, in UTC for n02")

@@ -1,8 +1,6 @@
 """Says in one line how a power file was read: its series, their quantity and unit, and its zone."""
 
-from datetime import tzinfo
-
-from joulemesh_collector.formats.power_file import PowerFile
+from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.grouping import grouped
 from joulemesh_proto import nodeset
 from joulemesh_proto.channels import UNITS, Channel
@@ -10,11 +8,11 @@ from joulemesh_proto.channels import UNITS, Channel
 _MOST_NAMES = 4
 
 
-def line(source: str, log: PowerFile, zone: tzinfo | None = None) -> str:
+def line(source: str, log: PowerFile, options: FileOptions) -> str:
     """Such as `a.csv: 2 series of n01 (gpu0, gpu1) as power in W; times in UTC`."""
     alike = grouped((t.channel for t in log.traces if t.channel.meters_energy), _quantity)
     parts = [f"{_series(channels)} as {quantity}" for quantity, channels in alike.items()]
-    said = [*(parts or ["no readings"]), log.read_as, _times(log, zone)]
+    said = [*(parts or ["no readings"]), log.read_as, _times(log, options)]
     return f"{source}: {'; '.join(filter(None, said))}"
 
 
@@ -30,9 +28,14 @@ def _series(channels: list[Channel]) -> str:
     return f"{len(channels):,} series of {devices} ({shown})"
 
 
-def _times(log: PowerFile, zone: tzinfo | None) -> str:
+def _times(log: PowerFile, options: FileOptions) -> str:
     if log.undated:
         return "times with no date"
     if not log.zoneless:
         return "times as stated, with their zone"
-    return f"times in {zone}" if zone else "times in the local zone"
+    by_zone = grouped((spec.name for spec in log.devices), options.zone_of)
+    whose = " for {}" if len(by_zone) > 1 else ""
+    return "times " + ", ".join(
+        f"in {zone or 'the local zone'}{whose.format(nodeset.fold(devices))}"
+        for zone, devices in by_zone.items()
+    )

@@ -61,10 +61,10 @@ def _rows_per_poll(sizes: Stamps, whole: bool) -> int:
     return 1 if slow else count
 
 
-def cycle(values: Floats) -> int:
-    """After how many rows the values come back, if they are far closer then than in the next row."""
-    changes = [_change(values, lag) for lag in range(1, min(16, len(values) // 3) + 1)]
-    return next((lag for lag, each in enumerate(changes, 1) if each < changes[0] / 3), 1)
+def cycle(values: Floats, closer: int = 3) -> int:
+    """After how many rows the values come back, if they are then that many times `closer`."""
+    changes = [_change(values, lag) for lag in range(1, min(16, len(values) // closer) + 1)]
+    return next((lag for lag, each in enumerate(changes, 1) if each < changes[0] / closer), 1)
 
 
 def starts_over(stamps_ns: Stamps) -> bool:

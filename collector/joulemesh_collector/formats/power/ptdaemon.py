@@ -53,7 +53,8 @@ def recognizes(head: str) -> bool:
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
     log = readings(content, path, options.date_order)
-    placed = log.clock_ns if log.zoned else stamps.placed(log.clock_ns, options.zone, path)
+    zone = options.zone_of(options.device)
+    placed = log.clock_ns if log.zoned else stamps.placed(log.clock_ns, zone, path)
     return log.placed_at(placed, options.device, path)
 
 

@@ -62,10 +62,11 @@ class FileRequest:
         """A device's own offset adds to the one for every device."""
         return sum(self.offsets_ns.get(name, 0) for name in {EVERY_DEVICE, device})
 
-    def options(self, device: str) -> FileOptions:
-        zone = self.zones.get(device, self.zones.get(EVERY_DEVICE))
+    @property
+    def options(self) -> FileOptions:
+        zone = self.zones.get(EVERY_DEVICE)
         return FileOptions(
-            device, zone, self.column, self.date_order, self.unit, self.table, self.zones
+            "", zone, self.column, self.date_order, self.unit, self.table, self.zones
         )
 
 
@@ -229,7 +230,7 @@ def _zone_findings(
     request: FileRequest, run: Run, logs: Sequence[PowerFile], placed: bool
 ) -> list[Finding]:
     zoneless = {spec.name for log in logs for spec in log.devices if log.zoneless}
-    local = {device for device in zoneless if request.options(device).zone is None}
+    local = {device for device in zoneless if request.options.zone_of(device) is None}
     stated = (request.start_ns, request.end_ns, request.idle_ns)
     windowed = run.phases or any(edge is not None for edge in stated)
     window: WindowZone = "local" if request.window_local else "known" if windowed else "no window"

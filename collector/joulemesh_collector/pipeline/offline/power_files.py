@@ -1,9 +1,8 @@
 """Reads the power files that the user names, and adds them to a recording."""
 
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from datetime import tzinfo
 from pathlib import Path
 
 import msgspec
@@ -26,14 +25,15 @@ _CLOCK_UNSET_NS = 10**18
 """In 2001. No run is older, so a stamp before it is from a clock that was never set."""
 
 
-def read(
-    files: Sequence[tuple[str, Path]], options: Callable[[str], FileOptions]
-) -> list[PowerFile]:
-    """Each file comes with its device, or with "". `options` gives those of a device."""
+def read(files: Sequence[tuple[str, Path]], options: FileOptions) -> list[PowerFile]:
+    """Each file comes with its device, or with ""."""
     logs: list[PowerFile] = []
     seen: dict[str, list[tuple[Path, bool]]] = defaultdict(list)
     for named, path in progress.steps("Reading power files", files):
-        used = options(named or text.stem(path))
+        used = replace(options, device=text.stem(path))
+        if named:
+            # Only that device is kept, whatever the file calls it.
+            used = replace(options, device=named, zone=options.zone_of(named), zones={})
         log = of_device(power_formats.read(path, used), named, str(path))
         for spec in log.devices:
             by_stem = not named and spec.name == used.device
@@ -48,20 +48,12 @@ def read(
                         " named with --power DEVICE=FILE"
                     )
             seen[spec.name].append((path, by_stem))
-        by_zone = defaultdict(set)
-        for spec in log.devices:
-            by_zone[options(spec.name).zone if log.zoneless else used.zone].add(spec.name)
-        for zone, devices in by_zone.items():
-            # Only reading a file tells its devices, which may have zones of their own.
-            placed = (
-                log if zone == used.zone else power_formats.read(path, replace(used, zone=zone))
-            )
-            logs.append(described(_only(placed, devices), str(path), zone))
+        logs.append(described(log, str(path), used))
     return logs
 
 
-def described(log: PowerFile, source: str, zone: tzinfo | None = None) -> PowerFile:
-    return replace(log, description=description.line(source, log, zone))
+def described(log: PowerFile, source: str, options: FileOptions) -> PowerFile:
+    return replace(log, description=description.line(source, log, options))
 
 
 def of_device(log: PowerFile, named: str, source: str) -> PowerFile:
@@ -72,8 +64,15 @@ def of_device(log: PowerFile, named: str, source: str) -> PowerFile:
             raise InputError(
                 f"{device!r} is not one device's name; name {source} with --power DEVICE=FILE"
             )
-    if not named or named in devices:
-        return _only(log, {named}) if named else log
+    if not named:
+        return log
+    if named in devices:
+        return replace(
+            log,
+            traces=[trace for trace in log.traces if trace.channel.device == named],
+            devices=[spec for spec in log.devices if spec.name == named],
+            findings=[finding for finding in log.findings if finding.device in (None, named)],
+        )
     if len(devices) > 1:
         raise InputError(
             f"{source} is of {nodeset.fold(devices)}, not of {named}; name one of those, or leave"
@@ -86,31 +85,6 @@ def of_device(log: PowerFile, named: str, source: str) -> PowerFile:
         devices=[change(spec, name=named) for spec in log.devices],
         findings=[change(f, device=named) if f.device else f for f in log.findings],
     )
-
-
-def _only(log: PowerFile, devices: Collection[str]) -> PowerFile:
-    return replace(
-        log,
-        traces=[trace for trace in log.traces if trace.channel.device in devices],
-        devices=[spec for spec in log.devices if spec.name in devices],
-        findings=[f for f in log.findings if f.device is None or f.device in devices],
-    )
-
-
-def _by_device(logs: Sequence[PowerFile]) -> dict[str, PowerFile]:
-    """The traces of all of each device's files, with what combining them finds."""
-    files: dict[str, list[PowerFile]] = defaultdict(list)
-    for log in logs:
-        traces = grouped(log.traces, lambda trace: trace.channel.device)
-        for spec in log.devices:
-            files[spec.name].append(replace(log, traces=traces[spec.name]))
-    return {device: _combined(each) for device, each in files.items()}
-
-
-def _combined(files: list[PowerFile]) -> PowerFile:
-    traces, findings = combining.combined([file.traces for file in files])
-    scored = [file.scored for file in files if file.scored]
-    return PowerFile(traces, [], findings, scored=scored[0] if len(scored) == 1 else None)
 
 
 def check(run: Run, traces: Sequence[Trace]) -> None:
@@ -142,7 +116,11 @@ def added(recording: Recording, logs: Sequence[PowerFile]) -> Recording:
     if not logs:
         return recording
     logs = same_gpus.united(logs)
-    run, named = recording.run, _by_device(logs)
+    run, named = recording.run, defaultdict[str, list[PowerFile]](list)
+    for log in logs:
+        own = grouped(log.traces, lambda trace: trace.channel.device)
+        for spec in log.devices:
+            named[spec.name].append(replace(log, traces=own[spec.name]))
     specs = [spec for spec in run.system.device if spec.name not in named]
     specs += [
         msgspec.structs.replace(spec, role="switch")
@@ -154,9 +132,10 @@ def added(recording: Recording, logs: Sequence[PowerFile]) -> Recording:
     findings = [finding for finding in run.facts.findings if finding.device not in named]
     traces = [trace for trace in recording.traces if trace.channel.device not in named]
     findings += dict.fromkeys(finding for log in logs for finding in log.findings)
-    for log in named.values():
-        findings += [*log.findings, *_duplicates(log.traces, traces)]
-        traces += log.traces
+    for files in named.values():
+        combined, found = combining.combined([file.traces for file in files])
+        findings += [*found, *_duplicates(combined, traces)]
+        traces += combined
     run = msgspec.structs.replace(
         run,
         devices=tuple(dict.fromkeys([*run.devices, *named])),
@@ -171,14 +150,14 @@ def added(recording: Recording, logs: Sequence[PowerFile]) -> Recording:
     return replace(recording, run=run, traces=traces)
 
 
-def _rescored(recording: Recording, logs: Mapping[str, PowerFile]) -> TrainingFacts | None:
+def _rescored(recording: Recording, logs: Mapping[str, list[PowerFile]]) -> TrainingFacts | None:
     suite = recording.run.facts.suite
     if suite is None:
         return None
     shares, window = dict(suite.official), recording.run.performance.windows[0]
     for device in shares.keys() & logs.keys():
-        scored = logs[device].scored
-        share = scored.official(recording.roles[device], window) if scored else None
+        scored = [log.scored for log in logs[device] if log.scored]
+        share = scored[0].official(recording.roles[device], window) if len(scored) == 1 else None
         if share is None:
             return msgspec.structs.replace(suite, official={})
         shares[device] = share

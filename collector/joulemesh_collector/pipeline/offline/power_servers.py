@@ -8,7 +8,7 @@ from joulemesh_collector.formats.power import prometheus
 from joulemesh_collector.formats.power.contents import Contents
 from joulemesh_collector.formats.power.prometheus import metric_meters, query_result
 from joulemesh_collector.formats.power.prometheus.query_result import Metric, Result
-from joulemesh_collector.formats.power_file import PowerFile
+from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import Window, iso_time
 from joulemesh_collector.model.windows import merged
@@ -45,7 +45,7 @@ def read(
             " counted. If the run used only some, select those with --query."
         )
         log = replace(log, findings=[*log.findings, Finding("all_devices", "warning", message)])
-    return power_files.described(log, server.url)
+    return power_files.described(log, server.url, FileOptions(named))
 
 
 def _of_influxdb(

@@ -76,10 +76,11 @@ class _Log(Contents):
         if len(usable):
             time = self._time_of(readings, dated)
             if 2 * len(timed := _where(usable, time)) > len(usable):
-                stamps_ns = self._placed(
+                texts = (
                     bmc_times.with_year(time(row), readings.clocks[row], self._path)
                     for row in map(int, timed)
                 )
+                stamps_ns = self._placed(device, texts)
             else:
                 timed, stamps_ns = self._by_bmc(device, readings, usable)
         if len(timed) < len(watts):
@@ -116,7 +117,9 @@ class _Log(Contents):
         else:
             rows = np.setdiff1d(rows, timed)
             timed = _where(rows, lambda row: bmc_times.is_time(readings.clocks[row]))
-            stamps_ns = self._placed((readings.clocks[row] for row in timed), by_locale=True)
+            stamps_ns = self._placed(
+                device, (readings.clocks[row] for row in timed), by_locale=True
+            )
             doubt = "Such clocks are often minutes off, or in another zone"
         if not len(timed) or (len(timed) > 1 and not np.ptp(stamps_ns)):
             raise self.error(
@@ -136,18 +139,17 @@ class _Log(Contents):
         self.warn("bmc_clock", message, device)
         return timed, stamps_ns
 
-    def _placed(self, texts: Iterable[str], *, by_locale: bool = False) -> Stamps:
-        clock = LogClock(self._path)
+    def _placed(self, device: str, texts: Iterable[str], *, by_locale: bool = False) -> Stamps:
+        clock = LogClock(self._path, self._options, by_locale=by_locale)
 
         def place(text: str) -> int:
             if (found := clock.add(text)) is None:
                 raise self.error(f"has the time {text!r}, which is no date; mend it")
             return found
 
-        places = np.fromiter(map(place, texts), np.intc)
-        times = clock.placed(self._options, by_locale=by_locale)
-        self.zoneless |= times.zoneless
-        return times.unix_ns[places]
+        stamps_ns = clock.unix_ns(np.fromiter(map(place, texts), np.intc), device)
+        self.zoneless |= clock.zoneless
+        return stamps_ns
 
 
 def _where(rows: Stamps, holds: Callable[[int], object]) -> Stamps:

@@ -61,8 +61,7 @@ def split(table: Table, power: str, path: Path, options: FileOptions) -> list[Gp
         numbers = indices if len(set(indices)) == len(groups) else range(len(groups))
         for number, own, said in sorted(zip(numbers, groups, facts, strict=True)):
             stamps_ns, wall = table.stamps_ns[own], ~table.zoned[own]
-            zone = options.zones.get(host, options.zone)
-            stamps_ns[wall] = stamps.placed(stamps_ns[wall], zone, path)
+            stamps_ns[wall] = stamps.placed(stamps_ns[wall], options.zone_of(host), path)
             gpus.append(Gpu(host, number, own, stamps_ns, said or {}))
             if "uuid" not in gpus[-1].facts and options.table.series != "one":
                 _check_one(gpus[-1], table.watts(power, own), path)

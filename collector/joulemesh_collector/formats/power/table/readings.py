@@ -27,9 +27,8 @@ def add(clock: Times, series: Series, its_energy: Series | None) -> None:
     if its_energy and quantity == POWER:
         _compare(clock, series, values, its_energy)
     if wall.any():
-        zone = grid.options.zones.get(series.device, grid.options.zone)
         ns, rows = ns.copy(), slice(None) if wall.all() else wall
-        ns[rows] = stamps.placed(ns[rows], zone, grid.path)
+        ns[rows] = stamps.placed(ns[rows], grid.options.zone_of(series.device), grid.path)
     ns, values = _of_one_meter(series, *_usable(series, quantity, ns, values))
     place: dict[str, Any] = {"part": group.uuid or group.part, "feed": series.feed}
     if quantity == ENERGY and len(ns) > 1:

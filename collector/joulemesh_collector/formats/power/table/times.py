@@ -15,7 +15,6 @@ from joulemesh_collector.formats.power.table.grid import Array, Cells, Codes, Gr
 from joulemesh_collector.formats.power.table.headings import SECONDS_IN, TIME, vocabulary, words
 from joulemesh_collector.model.trace import Floats, Stamps
 
-_SECONDS = re.compile(r"([^:]*:\d\d):([0-5]\d(?:[.,]\d+)?)(?![:\d])(.*)", re.ASCII)
 _UNIX = re.compile(r"1(\d{9}(\d{3}){0,3}([.,]\d*)?(e0)?|([.,]\d*)?e\+?(0?9|12|15|18))", re.I)
 _DURATION = re.compile(r"(?:(\d+) days?,? )?(\d+):([0-5]\d)(?::([0-5]\d))?([.,]\d+)?")
 _AFTER_CLOCK = re.compile(r"[ap]\.?m\.?|utc|gmt|[+-]\d\d:[0-5]\d|[CWE]ES?T", re.IGNORECASE)
@@ -209,8 +208,7 @@ def _written(
     parse: Callable[[str], tuple[float, bool]], columns: list[int], cells: Cells
 ) -> Floats:
     texts = list(map(" ".join, zip(*map(cells, columns), strict=True)))
-    # Each minute is parsed once, which makes a long table quick.
-    minutes, matches = Codes(), list(map(_SECONDS.match, texts))
+    minutes, matches = Codes(), list(map(dates.SECONDS.match, texts))
     rows = minutes.of([f"{m[1]}:00{m[3]}" if m else texts[i] for i, m in enumerate(matches)])
     found = np.array([parse(minute.strip()) for minute in minutes], float)[rows].T
     found[0] += [float(m[2].replace(",", ".")) if m else 0 for m in matches]

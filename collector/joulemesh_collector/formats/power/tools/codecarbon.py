@@ -66,7 +66,9 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
     if _TOTAL in read:
         read = list(_PARTS) if in_parts and len(read) > 3 else [_TOTAL]
     for host, entries in hosts.items():
-        starts_ns, ends_ns, joules = map(np.array, zip(*_stretches(log, entries), strict=True))
+        starts_ns, ends_ns, joules = map(
+            np.array, zip(*_stretches(log, host, entries), strict=True)
+        )
         for column, (name, part) in enumerate({_TOTAL: "", **_PARTS}.items()):
             if name in read and joules[:, column].any():
                 place = {"boundary": part or UNSTATED, "part": part, "meter": "codecarbon"}
@@ -91,12 +93,14 @@ def _entry(log: Log, row: tokens.Row, seconds: float, kwh: float) -> _Entry:
     return _Entry(row.line, run, place, length_ns, amounts * 3.6e6 / (pue if pue >= 1 else 1))
 
 
-def _stretches(log: Log, entries: list[_Entry]) -> list[tuple[int, int, Floats]]:
+def _stretches(log: Log, host: str, entries: list[_Entry]) -> list[tuple[int, int, Floats]]:
     """Each row that a run flushes repeats all its energy so far, so only its last one counts."""
     runs: list[tuple[int, _Entry]] = []
     latest: dict[str, int] = {}
-    for entry in sorted(entries, key=lambda each: (log.times.unix_ns[each.place], each.length_ns)):
-        start_ns = int(log.times.unix_ns[entry.place]) - entry.length_ns
+    ends_ns = log.clock.unix_ns([entry.place for entry in entries], host or log.options.device)
+    ended = zip(ends_ns.tolist(), entries, strict=True)
+    for end_ns, entry in sorted(ended, key=lambda pair: (pair[0], pair[1].length_ns)):
+        start_ns = end_ns - entry.length_ns
         if entry.run in latest:
             began_ns, before = runs[latest[entry.run]]
             if abs(start_ns - began_ns) < _SLACK_NS and entry.joules[0] >= before.joules[0]:

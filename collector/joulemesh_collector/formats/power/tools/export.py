@@ -9,14 +9,12 @@ from typing import Any, get_args
 
 import msgspec
 import numpy as np
-from numpy.typing import NDArray
 
 from joulemesh_collector.formats.power.tools import tokens
 from joulemesh_collector.formats.power.tools.log import Log, Series
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.run import PERFORMANCE, Window
 from joulemesh_collector.model.system import DeviceSpec
-from joulemesh_collector.model.trace import Stamps
 from joulemesh_proto.channels import BOUNDARIES, ENERGY, POWER, ROLES, Kind
 
 NAME = "the CSV of `joulemesh export`"
@@ -34,19 +32,20 @@ recognizes = _LAYOUT.recognizes
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
     log = Log(path, options, NAME, _LAYOUT.sample(content))
     found: dict[tuple[str, ...], Series] = defaultdict(Series)
-    phases = Series()
+    phases: dict[str, Series] = defaultdict(Series)
     names: list[str] = []
     for row in _LAYOUT.rows(content, log.between):
         if row.header.names is not names:
             names, at = row.header.names, row.header.keys.index
             keys = [key for key in (*_OF_CHANNEL, "windows", "wrap") if key in row.header.keys]
             of_channel = itemgetter(*map(at, keys))
-            value, phase, counted = at("value"), at("phase"), at("counted")
+            value, phase, counted, device = map(at, ("value", "phase", "counted", "device"))
         if row.cells[counted].lower() != "true":
             continue
         if (place := log.place(row.line, row.time)) is not None:
             found[of_channel(row.cells)].add(row.line, place, log.number(row.cells[value]))
-            phases.add(row.line, place, PERFORMANCE in row.cells[phase].lower().split("+"))
+            inside = PERFORMANCE in row.cells[phase].lower().split("+")
+            phases[_text(row.cells[device]) or options.device].add(row.line, place, inside)
     channels = [(dict(zip(keys, map(_text, cells), strict=False)), s) for cells, s in found.items()]
     if len({said["runid"] for said, _ in channels}) > 1:
         raise log.error("holds several runs; give each as a file of its own")
@@ -55,8 +54,7 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
         if said["channel"] in read:
             specs[said["device"] or options.device] = _add(log, series, said)
     result = log.finish(["the rows that are counted"], "export a run that has energy")
-    windows = _windows(log.times.unix_ns[np.array(phases.places)], np.array(phases.values) > 0)
-    return replace(result, devices=list(specs.values()), windows=windows)
+    return replace(result, devices=list(specs.values()), windows=_windows(log, phases))
 
 
 def _text(cell: str) -> str:
@@ -86,8 +84,10 @@ def _add(log: Log, series: Series, said: dict[str, str]) -> DeviceSpec:
     return msgspec.convert(stated, DeviceSpec)
 
 
-def _windows(stamps_ns: Stamps, inside: NDArray[np.bool_]) -> list[Window]:
+def _windows(log: Log, phases: dict[str, Series]) -> list[Window]:
     """Each stretch of readings in the performance phase, up to the first reading after it."""
+    stamps_ns = np.concatenate([log.clock.unix_ns(list(s.places), d) for d, s in phases.items()])
+    inside = np.concatenate([series.values for series in phases.values()]) > 0
     order = np.argsort(stamps_ns, kind="stable")
     turns = np.flatnonzero(np.diff(inside[order], prepend=False, append=False))
     edges = stamps_ns[order][np.minimum(turns, len(order) - 1)].reshape(-1, 2).tolist()

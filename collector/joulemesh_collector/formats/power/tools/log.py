@@ -1,20 +1,18 @@
 """Collects what a tool's reader finds, gives it its times, and makes a power file of it."""
 
-import math
 import re
 from array import array
 from collections.abc import Collection, Iterable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from datetime import datetime, timedelta
-from functools import cached_property
 from itertools import islice, pairwise
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from joulemesh_collector.formats.power import contents
-from joulemesh_collector.formats.power.log_clock import LogClock, Times, of_dated_lines
+from joulemesh_collector.formats.power import contents, polls
+from joulemesh_collector.formats.power.log_clock import LogClock, of_dated_lines
 from joulemesh_collector.formats.power.tools import tokens
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.trace import Floats, Stamps
@@ -22,7 +20,6 @@ from joulemesh_proto.channels import Channel
 from joulemesh_proto.errors import InputError
 
 _JITTER_NS = 2 * 10**9
-_MOST_METERS = 16
 _UNTIMED = -1
 # As spreadsheets save them.
 _SERIAL_DATE = re.compile(r"[45]\d{4}[.,]\d+", re.ASCII)
@@ -58,7 +55,7 @@ class Log(contents.Contents):
         super().__init__(path)
         self.path, self.options, self._tool = path, options, tool
         self._stamp_it = stamp_it or "log it again through `ts %.s`"
-        self.clock = LogClock(path)
+        self.clock = LogClock(path, options)
         self.number = tokens.Numbers(path, options.table.decimal, sample)
         self._dated = Series()
         self.garbled: list[int] = []
@@ -100,13 +97,6 @@ class Log(contents.Contents):
     def channel(self, host: str, name: str, **place: Any) -> Channel:
         return contents.channel(host or self.options.device, name, **place)
 
-    @cached_property
-    def times(self) -> Times:
-        """Asked only after the last line."""
-        times = self.clock.placed(self.options)
-        del self.clock
-        return times
-
     def readings(
         self, series: Series, channel: Channel, first_poll: int = 0
     ) -> tuple[Stamps, Floats]:
@@ -114,7 +104,7 @@ class Log(contents.Contents):
 
         With --interval, the first is `first_poll` intervals after the start.
         """
-        stamps_ns, timed = self._stamps(series, first_poll)
+        stamps_ns, timed = self._stamps(series, channel.device, first_poll)
         values = np.frombuffer(series.values)[timed]
         if missing := len(series.values) - int(np.isfinite(values).sum()):
             message = (
@@ -132,19 +122,19 @@ class Log(contents.Contents):
         stamps_ns, values = self.readings(series, channel)
         self.add_trace(channel, stamps_ns, values * factor)
 
-    def _stamps(self, series: Series, first_poll: int) -> tuple[Stamps, Any]:
+    def _stamps(self, series: Series, device: str, first_poll: int) -> tuple[Stamps, Any]:
         """The times of the readings that have one, and which those are."""
         places = np.frombuffer(series.places, np.intc)
         if (timed := places != _UNTIMED).all():
-            return self.times.unix_ns[places], slice(None)
+            return self.clock.unix_ns(places, device), slice(None)
         if 2 * timed.sum() > len(places):
-            return self.times.unix_ns[places[timed]], timed
+            return self.clock.unix_ns(places[timed], device), timed
         lines, dated = series.lines, self._dated.lines
         if dated:
             nearest = of_dated_lines(lines, dated)
             if 2 * (timed := nearest >= 0).sum() > len(lines):
                 places = np.frombuffer(self._dated.places, np.intc)
-                return self.times.unix_ns[places[nearest[timed]]], timed
+                return self.clock.unix_ns(places[nearest[timed]], device), timed
         if (step_ns := self.options.table.interval_ns) is None:
             seen = "several readings of one meter to each time" if len(dated) > 1 else "no times"
             raise self.error(
@@ -164,7 +154,8 @@ class Log(contents.Contents):
         spans = sorted((each.min(), each.max()) for each in stretches if len(each))
         overlap = any(b[0] < a[1] - _JITTER_NS for a, b in pairwise(spans))
         repeats = int(((steps == 0) & (np.abs(np.diff(values)) > 0)).sum())
-        if (overlap and (steps > 0).any()) or (4 * repeats > len(steps) and _alternate(values)):
+        alternate = polls.cycle(values[np.isfinite(values)][:10_000], closer=2) > 1
+        if (overlap and (steps > 0).any()) or (4 * repeats > len(steps) and alternate):
             raise self.error(
                 f"has {channel.name} more than once for the same time, as if of several"
                 " hosts or runs; give each as a file of its own, or begin each line with `HOST: `"
@@ -192,16 +183,14 @@ class Log(contents.Contents):
                     f" header {seen}; give it as the tool wrote it"
                 )
             self.warn("log_garbled", f"has rows that cannot be read {seen}. They are left out.")
-        times = self.times
-        if self._counted:
-            times = replace(times, zoneless=False, undated=self.options.table.origin_ns is None)
-        if times.undated:
+        undated = (self._counted or self.clock.undated) and self.options.table.origin_ns is None
+        if undated:
             message = "has no dates, so its times count from 1970. --origin places them."
             self.note("stamps_undated", "info", message)
         return self.power_file(
-            zoneless=times.zoneless,
+            zoneless=self.clock.zoneless,
             has_columns=True,
-            undated=self.path if times.undated else None,
+            undated=self.path if undated else None,
             read_as=f"{self._tool}, from {', '.join(dict.fromkeys(read))}"
             + (", polled every --interval" if self._counted else ""),
         )
@@ -210,7 +199,7 @@ class Log(contents.Contents):
 def first_rows(head: str, layout: tokens.Layout) -> list[tokens.Row]:
     """None if that is not the tool's table, or has a script's own times, such as elapsed ones."""
     rows = list(islice(layout.rows(head), 500)) if layout.recognizes(head) else []
-    clock = LogClock(Path())
+    clock = LogClock(Path(), FileOptions(""))
     return rows if any(not row.time or _place(clock, row.time) is not None for row in rows) else []
 
 
@@ -221,11 +210,3 @@ def _place(clock: LogClock, time: str) -> int | None:
         since = timedelta(milliseconds=round(float(time.replace(",", ".")) * 86_400_000))
         return clock.add((datetime.fromisoformat("1899-12-30") + since).isoformat())
     return clock.add(f"{float(time):.6f}") if _UNIX_EXPONENT.fullmatch(time) else None
-
-
-def _alternate(values: Floats) -> bool:
-    """Whether a value is far nearer to one some rows on than to the next."""
-    values = values[np.isfinite(values)][:10_000]
-    lags = range(1, min(_MOST_METERS, len(values) // 2) + 1)
-    apart = [float(np.abs(values[lag:] - values[:-lag]).mean()) for lag in lags]
-    return 2 * min(apart[1:], default=math.inf) < max(apart[:1], default=0)

@@ -47,7 +47,7 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
         sessions, seconds_in, counts = np.frombuffer(rows).reshape(-1, 3).T
         if f"power/energy-{domain}/" not in read or not (counts > 0).any():
             continue
-        origins_ns = log.times.unix_ns[np.maximum(sessions, 0).astype(int)]
+        origins_ns = log.clock.unix_ns(np.maximum(sessions, 0).astype(np.intc), options.device)
         ends_ns = origins_ns + np.rint(seconds_in * 1e9).astype(np.int64)
         goes_on = np.diff(sessions, prepend=math.nan) == 0
         starts_ns = np.where(goes_on, np.roll(ends_ns, 1), origins_ns)
