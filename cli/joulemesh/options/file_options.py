@@ -118,7 +118,7 @@ def _files(
     sheet: str | None = option("NAME", "The sheet to read of an xlsx workbook."),
     series: str | None = option(
         "COLUMN|N|one",
-        "What tells a table's meters apart: a column, N rows for each poll, or nothing.",
+        "What tells a file's meters apart: a column, N rows for each poll, or nothing.",
     ),
     time_unit: str | None = choice(
         ["ns", "us", "ms", "s", "min", "h"], "Of a table's elapsed time, if it states none."

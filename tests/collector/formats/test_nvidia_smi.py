@@ -193,6 +193,18 @@ def test_a_spreadsheets_copy():
     assert values(parse(content)) == {"gpu0.power": [46.19]}
 
 
+def test_a_column_that_a_script_scaled_keeps_its_unit(tmp_path):
+    (path := tmp_path / "n1.csv").write_text(log("power.draw [mW]", [(0, 50_000), (1, 60_000)]))
+    assert power_formats.read(path, FileOptions("n1", UTC)).traces[0].values.tolist() == [50, 60]
+
+
+def test_a_restart_may_query_other_fields():
+    first = log("index, power.draw.instant", [(s, 0, 100) for s in (0, 1)])
+    second = log("power.draw.average, index", [(s, 200, 0) for s in (2, 3)])
+    traces = parse(first + second + first.replace("00:00:0", "00:00:1")).traces
+    assert [(t.stamps_ns // 10**9 % 60).tolist() for t in traces] == [[0, 1, 10, 11], [2, 3]]
+
+
 def test_throttle_reasons_as_a_mask_or_one_by_one():
     masks = [(0, 9, "0x01"), (1, 9, "0x04"), (2, 9, "[N/A]"), (3, 9, "0x44")]
     file = parse(log("power.draw, clocks_throttle_reasons.active", masks))
@@ -221,7 +233,8 @@ def test_a_module_counts_only_where_it_is_one_gpus():
         (log("power.draw", []), None, "no rows"),
         (log("power.draw", [(0, "[N/A]")]), None, "no reading in watts"),
         (log("power.draw", [(0, 5)]), "power.limit", "choose one of power.draw"),
-        ("timestamp,power.draw\n01/02/2026 10:00,5\n", None, "line 2"),
+        ("timestamp,power.draw\n10:00,5\n", None, "line 2"),
+        ("timestamp,power.draw\n01/02/2026 10:00,5\n", None, "--date-order"),
     ],
 )
 def test_a_refusal_names_its_cause(content, column, said):

@@ -141,6 +141,23 @@ def test_two_unnamed_hosts_under_one_date_are_refused(tmp_path):
         read(tmp_path, content)
 
 
+@pytest.mark.parametrize("row", ["Sys Power | {} Watts | ok", "Current Power : {} Watts"])
+def test_a_loop_over_unnamed_bmcs_is_not_averaged(tmp_path, row):
+    def logged(readings):
+        return "".join(f"{START_S + t} {row.format(watts)}\n" for t, watts in readings)
+
+    one = [(5 * poll, 300 + poll * 7 % 20) for poll in range(30)]
+    other = [(t + 0.3, watts + 50) for t, watts in one]
+    by_second = [(int(t) // 5, watts) for t, watts in sorted(one + other)]
+    for mixed in (one + other, sorted(one + other), by_second):
+        with pytest.raises(InputError, match="several hosts"):
+            read(tmp_path, logged(mixed))
+    as_one = read(tmp_path, logged(sorted(one + other)), table=TableOptions(series="one"))
+    assert as_one.duration_s == pytest.approx(145.3)
+    twice_a_second = [(poll // 2, 300 + poll * poll % 23) for poll in range(60)]
+    assert read(tmp_path, logged(twice_a_second)).duration_s == 29
+
+
 def test_zeus_counts_its_outermost_windows_and_not_the_pauses(tmp_path):
     run = read(tmp_path, ZEUS)
     assert (run.energy.total_j, run.duration_s) == pytest.approx((7001, 30))

@@ -2,10 +2,54 @@
 
 import numpy as np
 
-from joulemesh_collector.model.trace import Floats, Stamps
+from joulemesh_collector.formats.power.contents import Contents
+from joulemesh_collector.formats.power_file import FileOptions
+from joulemesh_collector.model.trace import Floats, Stamps, Trace
 
 _SECOND_NS = 10**9
 _MOST_METERS = 64
+
+
+def are_mixed(ns: Stamps, watts: Floats) -> bool:
+    """Whether a sensor's readings, in the order of the file, are in truth those of several."""
+    read = np.isfinite(watts)
+    ns, watts, again = in_order(ns, watts) if read.all() else in_order(ns[read], watts[read])
+    ns, watts = ns[:50_000], watts[:50_000]
+    # One sensor repeats its value until that is renewed.
+    renewed = int(np.count_nonzero(np.diff(watts))) > len(watts) / 2
+    return again or (renewed and several(ns, watts) != 1)
+
+
+def check_one_bmc(log: Contents, options: FileOptions, trace: Trace) -> None:
+    """A loop over hosts that does not name them would pass as one host's, and be averaged."""
+    ns, watts = trace.stamps_ns, trace.values
+    if len(ns) < 2 or options.table.series == "one":
+        return
+    # With `date +%s`, one BMC's fast polls share stamps too. Only their values can tell.
+    seconds = np.diff(ns) / _SECOND_NS
+    if np.isin(seconds, (0, 1)).mean() > 0.9 and seconds.min() == 0 < seconds.max():
+        mixed = 1 < cycle(watts[:50_000]) < 1 / seconds.mean() + 0.5
+    else:
+        mixed = are_mixed(ns, watts)
+    if mixed:
+        raise log.error(
+            f"covers the same time more than once for {trace.channel.device}. If it is of several"
+            " hosts, begin each line with `HOST: `. If it is one host's, give --series one"
+        )
+
+
+def in_order(ns: Stamps, values: Floats) -> tuple[Stamps, Floats, bool]:
+    """In the order of time and without copies; and whether they covered some time twice."""
+    again = _starts_over(ns)
+    if (ns[1:] < ns[:-1]).any():
+        order = np.argsort(ns, kind="stable")
+        ns, values = ns[order], values[order]
+    repeats = ns[1:] == ns[:-1]
+    copies = repeats & (values[1:] == values[:-1])
+    # Many rows alike are no copies, but steady readings whose times were cut.
+    if 2 * copies.sum() <= len(ns) and repeats.sum() < 1.1 * copies.sum():
+        return ns[np.r_[True, ~copies]], values[np.r_[True, ~copies]], False
+    return ns, values, again
 
 
 def burst_sizes(stamps_ns: Stamps) -> Stamps:
@@ -67,7 +111,7 @@ def cycle(values: Floats, closer: int = 3) -> int:
     return next((lag for lag, each in enumerate(changes, 1) if each < changes[0] / closer), 1)
 
 
-def starts_over(stamps_ns: Stamps) -> bool:
+def _starts_over(stamps_ns: Stamps) -> bool:
     """Whether rows that are otherwise in order cover some time twice, as two joined logs do."""
     falls = stamps_ns[1:] < stamps_ns[:-1]
     if 2 * np.count_nonzero(falls) > len(falls):

@@ -32,8 +32,8 @@ def recognizes(head: str) -> bool:
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
-    table = query_table.read(path, content)
-    return _Log(path, table, options).power_file(zoneless=not table.zoned.all(), has_columns=True)
+    table = query_table.read(path, content, options)
+    return _Log(path, table, options).power_file(zoneless=table.wall.any(), has_columns=True)
 
 
 class _Log(Contents):

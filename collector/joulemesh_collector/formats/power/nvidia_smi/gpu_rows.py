@@ -60,11 +60,17 @@ def split(table: Table, power: str, path: Path, options: FileOptions) -> list[Gp
         indices = [int(i) for each in facts if (i := (each or {}).get("index", "")).isdecimal()]
         numbers = indices if len(set(indices)) == len(groups) else range(len(groups))
         for number, own, said in sorted(zip(numbers, groups, facts, strict=True)):
-            stamps_ns, wall = table.stamps_ns[own], ~table.zoned[own]
+            stamps_ns, wall = table.stamps_ns[own], table.wall[own]
             stamps_ns[wall] = stamps.placed(stamps_ns[wall], options.zone_of(host), path)
             gpus.append(Gpu(host, number, own, stamps_ns, said or {}))
-            if "uuid" not in gpus[-1].facts and options.table.series != "one":
-                _check_one(gpus[-1], table.watts(power, own), path)
+            # Every host has a GPU 0, so the rows of one index may still be of several.
+            unsure = "uuid" not in gpus[-1].facts and options.table.series != "one"
+            if unsure and polls.are_mixed(stamps_ns, table.watts(power, own)):
+                raise InputError(
+                    f"{path} covers the same time more than once for GPU {number}. If it joins"
+                    " several hosts' logs, give each as a file, or add a hostname column. If it is"
+                    " one GPU's, give --series one"
+                )
     return gpus
 
 
@@ -81,23 +87,6 @@ def _facts(table: Table, rows: Rows) -> dict[str, str] | None:
     if len(said.get("name", ())) > 1 and not identity(table):
         return None
     return {field: texts.pop() for field, texts in said.items() if len(texts) == 1}
-
-
-def _check_one(gpu: Gpu, watts: Floats, path: Path) -> None:
-    """Every host has a GPU 0, so the rows of one index may still be of several."""
-    some = np.flatnonzero(np.isfinite(watts[:50_000]))
-    some = some[np.argsort(gpu.stamps_ns[some], kind="stable")]
-    stamps_ns, watts = gpu.stamps_ns[some], watts[some]
-    # One GPU repeats its value until the driver renews it.
-    renewed = np.count_nonzero(np.diff(watts)) > len(watts) / 2
-    copied = (np.diff(stamps_ns) == 0) & (np.diff(watts) == 0)
-    again = polls.starts_over(gpu.stamps_ns) and copied.sum() < 0.3 * len(watts)
-    if again or (renewed and polls.several(stamps_ns, watts) != 1):
-        raise InputError(
-            f"{path} covers the same time more than once for GPU {gpu.number}. If it joins several"
-            " hosts' logs, give each as a file, or add a hostname column. If it is one GPU's, give"
-            " --series one"
-        )
 
 
 def _by_position(table: Table, power: str, rows: Rows) -> list[Rows]:

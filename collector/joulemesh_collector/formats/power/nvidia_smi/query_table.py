@@ -1,20 +1,24 @@
 """The rows of nvidia-smi's CSV, as columns under the fields' plain names."""
 
-import csv
-import functools
 import math
 import re
 from array import array
+from collections import defaultdict
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from itertools import groupby
+from operator import itemgetter
 from pathlib import Path
 
 import numpy as np
 from numpy.typing import NDArray
 
-from joulemesh_collector.formats import stamps, text
+from joulemesh_collector.formats import text
+from joulemesh_collector.formats.power.log_clock import LogClock
 from joulemesh_collector.formats.power.table import headings
 from joulemesh_collector.formats.power.table.grid import Codes
+from joulemesh_collector.formats.power.tools import tokens
+from joulemesh_collector.formats.power_file import FileOptions
 from joulemesh_collector.model.trace import Floats, Stamps
 from joulemesh_proto.errors import InputError
 
@@ -38,14 +42,14 @@ _ALIASES |= dict.fromkeys(("gpu_id", "gpuid", "gpu_index", "gpu_idx"), "index")
 _ALIASES |= dict.fromkeys(
     ("gpu", "card", "slot", "device", "device_id", "rank", "local_rank"), "id"
 )
-_SECONDS = re.compile(r"(.* \d\d:\d\d):([0-5]\d)\.(\d{3})")
 _WATTS = re.compile(r"\+?(\d+(?:[.,]\d*)?(?:e[+-]?\d+)?)\s*w?", re.ASCII | re.IGNORECASE)
 _ABSENT = re.compile(r"\[.*\]|n/a|not supported|", re.IGNORECASE)
 # Larger values are error codes in disguise, such as all ones.
 _MOST_WATTS = 1e5
 
-
 Rows = NDArray[np.int32]
+_Kept = dict[str, int]
+"""The columns of a header's fields that are read."""
 
 
 @dataclass(frozen=True)
@@ -64,8 +68,8 @@ class Column:
 @dataclass(frozen=True)
 class Table:
     stamps_ns: Stamps
-    """A wall clock's, unless `zoned`."""
-    zoned: NDArray[np.bool_]
+    wall: NDArray[np.bool_]
+    """Which of them are a wall clock's, and so need a zone."""
     columns: dict[str, Column]
     garbled: list[int]
     """The numbers of the lines that are no row."""
@@ -92,79 +96,61 @@ def is_header(line: str) -> bool:
 
 def field_name(cell: str) -> str:
     """Without its unit, and as today's drivers spell it."""
+    if (unit := headings.stated_unit(cell)) and unit.factor != 1:
+        # nvidia-smi writes watts, so this is a script's column, as in a plain table.
+        return cell
     name = re.sub(r"\s*[\[(]\w*%?[\])]$", "", cell.strip(" \t\"'\ufeff")).lower()
     return _ALIASES.get(name, name).replace("clocks_throttle_", "clocks_event_")
 
 
-def read(path: Path, content: str) -> Table:
-    columns: dict[str, tuple[array[int], Codes]] = {}
-    times, zoned, garbled, shown = array("q"), bytearray(), array("q"), ""
+def read(path: Path, content: str, options: FileOptions) -> Table:
+    columns: dict[str, tuple[array[int], Codes]] = defaultdict(lambda: (array("I"), Codes({"": 0})))
+    clock, places, garbled, shown = LogClock(path, options), array("i"), array("q"), ""
     last = content.count("\n") + 1
-    for number, line, row in _rows(path, content, last):
-        stamp = _stamp(row.pop("timestamp")) if row else None
-        if row is None or stamp is None:
-            garbled.append(number)
-            shown = shown or line[:80]
-            continue
-        for field, cell in row.items():
-            if field not in columns:
-                columns[field] = array("I"), Codes({"": 0})
-            codes, known = columns[field]
-            if len(codes) < len(times):
-                codes.extend([0] * (len(times) - len(codes)))
-            codes.append(known[cell])
-        times.append(stamp[0])
-        zoned.append(stamp[1])
-    if not times and not garbled:
+    for kept, rows in groupby(_rows(path, content, last), itemgetter(0)):
+        own = [(*columns[field], i) for field, i in kept.items() if field != "timestamp"]
+        for codes, _, _ in own:
+            codes.extend([0] * (len(places) - len(codes)))
+        for _, number, line, cells in rows:
+            if not cells or (place := clock.add(cells[kept["timestamp"]], needs_date=True)) is None:
+                garbled.append(number)
+                shown = shown or line[:80]
+                continue
+            places.append(place)
+            for codes, known, i in own:
+                codes.append(known[cells[i]])
+    if not places and not garbled:
         raise InputError(f"{path} has a header but no rows; check that nvidia-smi ran")
-    if len(times) < len(garbled):
+    if len(places) < len(garbled):
         raise InputError(
             f"{path}, line {garbled[0]}: {shown!r} does not fit the header, or has no time like"
             " 2026/01/05 10:00:00.000; give the file as nvidia-smi wrote it"
         )
     made = {}
     for field, (codes, known) in columns.items():
-        codes.extend([0] * (len(times) - len(codes)))
+        codes.extend([0] * (len(places) - len(codes)))
         texts = ["" if _ABSENT.fullmatch(cell) else cell for cell in known]
         made[field] = Column(np.frombuffer(codes, np.uint32), texts)
     cut = last in garbled[-1:]
     lines = garbled.tolist()[: -1 if cut else None]
-    return Table(np.frombuffer(times, np.int64), np.frombuffer(zoned, np.bool_), made, lines, cut)
-
-
-def _stamp(cell: str) -> tuple[int, bool] | None:
-    if (match := _SECONDS.fullmatch(cell)) and (minute := _minute(match[1])):
-        return minute[0] + int(match[2] + match[3]) * 10**6, False
-    return stamps.parse(cell)
-
-
-_minute = functools.lru_cache(maxsize=64)(stamps.parse)
+    return Table(*clock.as_read(np.frombuffer(places, np.intc), options.zone), made, lines, cut)
 
 
 def _header(line: str) -> tuple[list[str], str]:
     separator = max(",;\t|", key=line.count)
-    return [field_name(cell) for cell in _cells(line, separator)], separator
+    return [field_name(cell) for cell in tokens.cells(line, separator)], separator
 
 
-def _cells(line: str, separator: str) -> list[str]:
-    if '"' not in line:
-        return line.split(separator)
-    try:
-        return next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-    except csv.Error:
-        return [line]
-
-
-def _rows(path: Path, content: str, last: int) -> Iterator[tuple[int, str, dict[str, str] | None]]:
-    """Each line below the first header, by number; None for one that does not fit its header."""
+def _rows(path: Path, content: str, last: int) -> Iterator[tuple[_Kept, int, str, list[str]]]:
+    """Each line below the first header, with its number and its cells; none if they do not fit."""
     header, separator, width = "", ",", 0
-    kept: dict[str, int] = {}
+    kept: _Kept = {}
     previous: list[str] = []
     for number, line in enumerate(text.lines(content), 1):
         if header and line.endswith(header):
             # A logger that was killed leaves half a row before its successor's header.
             if line.removesuffix(header).strip("\ufeff "):
-                yield number, line, None
+                yield kept, number, line, []
         elif "draw" in line.lower() and is_header(line):
             header, (fields, separator) = line, _header(line)
             kept = {field: i for i, field in enumerate(fields) if _KEPT.fullmatch(field)}
@@ -172,20 +158,20 @@ def _rows(path: Path, content: str, last: int) -> Iterator[tuple[int, str, dict[
             if "timestamp" not in kept:
                 raise InputError(f"{path} has no timestamp column; log with `{QUERY}`")
         elif header and line.strip(",;\t|\"' ") and not line.startswith("#"):
-            cells = _cells(line, separator)
+            cells = tokens.cells(line, separator)
             unended = number == last and width - 1 in kept.values()
             if len(cells) != width or (unended and previous and _cut(cells[-1], previous[-1])):
-                yield number, line, None
+                yield kept, number, line, []
             else:
                 previous = cells
-                yield number, line, {field: cells[i].strip() for field, i in kept.items()}
+                yield kept, number, line, cells
 
 
 def _cut(cell: str, above: str) -> bool:
     """Whether a file's very last cell lacks decimals or other text that the one above it has."""
-    if _ABSENT.fullmatch(above.strip()):
+    if _ABSENT.fullmatch(above):
         return True
-    return len(cell.strip().lstrip("0123456789")) < len(above.strip().lstrip("0123456789"))
+    return len(cell.lstrip("0123456789")) < len(above.lstrip("0123456789"))
 
 
 def _watts(cell: str) -> float:

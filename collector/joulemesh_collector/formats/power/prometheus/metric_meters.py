@@ -13,6 +13,7 @@ from joulemesh_collector.formats.power.prometheus.query_result import (
     differing_labels,
     joined,
 )
+from joulemesh_collector.formats.power.table import headings
 from joulemesh_collector.model.grouping import grouped
 from joulemesh_proto import exporters
 from joulemesh_proto.channels import ENERGY, POWER, UNSTATED, VIA_BMC
@@ -32,16 +33,9 @@ ABOUT_HWMON = (
 )
 """Selectors of the series that tell what a hwmon chip is."""
 
-_UNITS = (
-    (r"(kwh|kilowatt_?hours?)", ENERGY, 3.6e6),
-    (r"(wh|watt_?hours?)", ENERGY, 3600.0),
-    (r"joules?", ENERGY, 1.0),
-    (r"millijoules?", ENERGY, 1e-3),
-    (r"(uj|microjoules?)", ENERGY, 1e-6),
-    (r"(kw|kilowatts?)", POWER, 1e3),
-    (r"(mw|milliwatts?)", POWER, 1e-3),
-    (r"(uw|microwatts?)", POWER, 1e-6),
-    (r"(w|watts?)", POWER, 1.0),
+_UNIT = re.compile(
+    r"(?<![^_])(?:(?:(?:kilo|mega|milli|micro)_?)?(?:joules?|watts?(?:_?hours?)?)|k?wh?|[mu]w|[ku]j)"
+    r"(?![^_])"
 )
 _NO_DRAW = re.compile(
     r"(^|_)(cap|capacity|limit|max|min|crit|rated|budget|threshold|state|status|factor|seconds"
@@ -83,14 +77,13 @@ def _unit(name: str) -> tuple[str, float, bool] | None:
     name = name.lower().replace(":", "_")
     if _NO_DRAW.search(name):
         return None
-    for pattern, quantity, factor in _UNITS:
-        if re.search(f"(^|_){pattern}(_|$)", name):
-            # A recording rule's rate of joules is in watts.
-            if re.search(r"_i?rate\d*[smh]?(_|$)", name):
-                return (POWER, factor, True) if quantity == ENERGY else None
-            return (
-                None if quantity == POWER and name.endswith("_total") else (quantity, factor, True)
-            )
+    # Names are in lower case, and exporters mean milliwatts by mw.
+    if unit := headings.unit(max(_UNIT.findall(name), key=len, default="").replace("mw", "mW")):
+        quantity, factor = unit
+        # A recording rule's rate of joules is in watts.
+        if re.search(r"_i?rate\d*[smh]?(_|$)", name):
+            return (POWER, factor, True) if quantity == ENERGY else None
+        return None if quantity == POWER and name.endswith("_total") else (quantity, factor, True)
     plain = "power" in name and not re.search("energy|_total$", name)
     return (POWER, 1.0, False) if plain or not name else None
 

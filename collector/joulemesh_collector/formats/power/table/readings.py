@@ -114,15 +114,7 @@ def _may_be_watts(series: Series) -> bool:
 
 def _of_one_meter(series: Series, ns: Stamps, values: Floats) -> tuple[Stamps, Floats]:
     """In the order of time, and without rows that are copies."""
-    again = polls.starts_over(ns)
-    if (ns[1:] < ns[:-1]).any():
-        order = np.argsort(ns, kind="stable")
-        ns, values = ns[order], values[order]
-    repeats = ns[1:] == ns[:-1]
-    copies = repeats & (values[1:] == values[:-1])
-    # Many rows alike are no copies, but steady readings whose times were cut.
-    if 2 * copies.sum() <= len(ns) and repeats.sum() < 1.1 * copies.sum():
-        ns, values, again = ns[np.r_[True, ~copies]], values[np.r_[True, ~copies]], False
+    ns, values, again = polls.in_order(ns, values)
     if series.grid.options.table.series == "one" or series.group.uuid:
         return ns, values
     pieces = len(ns) // _PIECE_ROWS + 1

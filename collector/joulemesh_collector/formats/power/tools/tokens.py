@@ -11,6 +11,7 @@ from pathlib import Path
 
 from joulemesh_collector.formats import text
 from joulemesh_collector.formats.power.dcmi.bmc_times import is_time
+from joulemesh_collector.formats.power.table import numbers
 from joulemesh_proto import limits
 from joulemesh_proto.errors import InputError
 
@@ -38,9 +39,7 @@ _PREFIX = re.compile(
 _TIME_LABEL = re.compile(r"(?:time(?:stamp)?|date)?[\s|:=,;#*\[\]\"-]*", re.IGNORECASE)
 _NOISE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|[\0\r\ufeff]")
 _LIST = re.compile(r"(?<=,)\[[^\"]*?\]+(?=,|$)")
-_NUMBER = re.compile(r"([\d.,]+(?:e[+-]?\d+)?)(?:w|watts?|j)?", re.ASCII | re.IGNORECASE)
-_GROUPED = re.compile(r"[1-9]\d{0,2}[.,]\d{3}")
-_SHOWS_MARK = re.compile(r"\d+(?:\.\d{3})*(,)\d+|\d+(?:,\d{3})*(\.)\d+")
+_UNITS = ("", "w", "watt", "watts", "j")
 
 
 def key(heading: str) -> str:
@@ -94,12 +93,7 @@ class Numbers:
     """Reads the numbers of one file, with the decimal mark that the user or its cells tell."""
 
     def __init__(self, path: Path, mark: str | None, sample: Iterable[str]) -> None:
-        shown = {
-            match[1] or match[2]
-            for cell in sample
-            if (match := _SHOWS_MARK.fullmatch(cell.replace(" ", "")))
-            and not _GROUPED.fullmatch(match[0])
-        }
+        shown = numbers.marks(sample).keys() & {".", ","}
         self._path, self._mark = path, mark or (shown.pop() if len(shown) == 1 else None)
 
     def __call__(self, cell: str) -> float:
@@ -111,23 +105,15 @@ class Numbers:
         return value if 0 <= value < limits.LARGEST else math.nan
 
     def _spelled(self, cell: str) -> float:
-        if not (match := _NUMBER.fullmatch(cell.replace(" ", "").replace("'", ""))):
+        if numbers.suffix(cell).lower() not in _UNITS:
             return math.nan
-        digits = match[1]
-        mark = "," if digits.rfind(",") > digits.rfind(".") else "."
-        if _GROUPED.fullmatch(digits):
-            if mark == "," and self._mark is None:
-                raise InputError(
-                    f"{self._path} has the number {cell}, whose comma may group thousands; say"
-                    " which with --decimal point or --decimal comma"
-                )
-            mark = self._mark or mark
-        elif digits.count(mark) > 1:
-            mark = "." if mark == "," else ","
-        try:
-            return float(digits.replace("." if mark == "," else ",", "").replace(",", "."))
-        except ValueError:
-            return math.nan
+        fitting = next(iter(numbers.marks([cell])), ".")
+        if fitting == ".," and "," in cell and self._mark is None:
+            raise InputError(
+                f"{self._path} has the number {cell}, whose comma may group thousands; say"
+                " which with --decimal point or --decimal comma"
+            )
+        return numbers.value(cell, fitting if len(fitting) == 1 else self._mark or ".")
 
 
 @dataclass(frozen=True, eq=False)
