@@ -1,7 +1,6 @@
 """The agent's listener for probes and metrics. The standard library's, which keeps it light."""
 
 import hmac
-import ipaddress
 import json
 import logging
 import socket
@@ -22,6 +21,10 @@ log = logging.getLogger(__name__)
 
 _DEFAULT_PORT = 7452
 _CONNECTIONS = 32
+_REMEDY = (
+    "give http_cert_file and http_token_file, or on a network that you trust, set"
+    " http_insecure = true"
+)
 
 
 class Listener(socketserver.ThreadingTCPServer):
@@ -36,7 +39,12 @@ class Listener(socketserver.ThreadingTCPServer):
         self.loopback = transport.is_loopback(self.host)
         self._config = config
         self._slots = threading.Semaphore(_CONNECTIONS)
-        self._check(address)
+        if config.http_key_file and not config.http_cert_file:
+            raise InputError("http_key_file needs TLS; give http_cert_file too")
+        tls, auth = bool(config.http_cert_file), bool(config.http_token_file)
+        transport.check_exposure(
+            address, _REMEDY, tls=tls, auth=auth, insecure=config.http_insecure
+        )
         self._tls = self._context()
         self.token()
         try:
@@ -87,21 +95,6 @@ class Listener(socketserver.ThreadingTCPServer):
         finally:
             self._slots.release()
 
-    def _check(self, address: str) -> None:
-        config = self._config
-        if config.http_key_file and not config.http_cert_file:
-            raise InputError("http_key_file needs TLS; give http_cert_file too")
-        has = {"TLS": config.http_cert_file, "authentication": config.http_token_file}
-        lacking = " and ".join(name for name, there in has.items() if not there)
-        if not lacking or self.loopback:
-            return
-        if not config.http_insecure:
-            raise InputError(
-                f"{address} is beyond loopback, and lacks {lacking}; give http_cert_file and"
-                " http_token_file, or on a network that you trust, set http_insecure = true"
-            )
-        log.warning("%s is beyond loopback, and lacks %s", address, lacking)
-
     def _context(self) -> ssl.SSLContext | None:
         if (cert := credentials.locate(self._config.http_cert_file)) is None:
             return None
@@ -143,21 +136,13 @@ class _Handler(BaseHTTPRequestHandler):
             log.error("%s", error)
             return 500, "the agent cannot read its token; its log says why"
         if token is None:
-            rebound = self.server.loopback and not self._own_name()
+            own = transport.Hosts([self.server.host], loopback=True)
+            rebound = self.server.loopback and self.headers.get("host", "") not in own
             return (421, "this agent does not answer under that name") if rebound else None
         scheme, _, given = self.headers.get("authorization", "").partition(" ")
         if scheme.lower() == "bearer" and hmac.compare_digest(given.encode(), token.encode()):
             return None
         return 401, "send the token of http_token_file as `Authorization: Bearer`"
-
-    def _own_name(self) -> bool:
-        """Any other may be a stranger's that a browser now resolves to loopback."""
-        try:
-            host = transport.split_address(self.headers.get("host", "").lower())[0]
-            names = "localhost", self.server.host.lower()
-            return host in names or ipaddress.ip_address(host).is_loopback
-        except (InputError, ValueError):
-            return False
 
     def _json(self, code: int, content: dict[str, str]) -> None:
         self._send(code, "application/json", json.dumps(content).encode())

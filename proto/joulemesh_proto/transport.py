@@ -1,8 +1,10 @@
 """Addresses, and the gRPC settings that both ends agree on."""
 
 import ipaddress
+import logging
 import re
 import socket
+from collections.abc import Iterable
 from typing import TYPE_CHECKING
 
 from joulemesh_proto import limits
@@ -12,6 +14,8 @@ if TYPE_CHECKING:
     import grpc
 
     from joulemesh_proto.credentials import Secrets
+
+log = logging.getLogger(__name__)
 
 DEFAULT_PORT = 7450
 
@@ -73,6 +77,35 @@ def is_loopback(host: str) -> bool:
     except (OSError, UnicodeError) as error:
         raise InputError(f"cannot resolve the host {host!r}: {error}") from None
     return all(ipaddress.ip_address(entry[4][0]).is_loopback for entry in found)
+
+
+def check_exposure(address: str, remedy: str, *, tls: bool, auth: bool, insecure: bool) -> None:
+    """Refuse to listen beyond loopback without both TLS and authentication, unless insecure."""
+    lacking = " and ".join(
+        name for name, has in (("TLS", tls), ("authentication", auth)) if not has
+    )
+    if lacking and not is_loopback(split_address(address)[0]):
+        if not insecure:
+            raise InputError(f"{address} is beyond loopback, and lacks {lacking}; {remedy}")
+        log.warning("%s is beyond loopback, and lacks %s", address, lacking)
+
+
+class Hosts:
+    """The names that mean this server. Any other may be a stranger's that now resolves to it."""
+
+    def __init__(self, names: Iterable[str], *, loopback: bool) -> None:
+        own = () if loopback else (socket.gethostname(),)
+        self._names = {name.lower() for name in ("localhost", *own, *names)}
+        self._loopback = loopback
+
+    def __contains__(self, header: str) -> bool:
+        try:
+            host = split_address(header.lower())[0]
+            return (
+                host in self._names or ipaddress.ip_address(host).is_loopback or not self._loopback
+            )
+        except (InputError, ValueError):
+            return False
 
 
 def check_safe(address: str, secrets: "Secrets") -> None:

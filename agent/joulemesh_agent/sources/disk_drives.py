@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Collection
+from glob import glob
 from pathlib import Path
 from typing import NamedTuple
 
@@ -49,27 +50,20 @@ def find_drives(rows: Collection[str], sys_root: Path) -> dict[str, Drive]:
 
 def _is_drive(row: str, folder: Path) -> bool:
     # Partitions have no folder of their own there, and no drive's name.
-    entries = _entries(folder)
+    entries = glob("*", root_dir=folder)
     if not entries:
         return _DRIVE.fullmatch(row) is not None
     return (
         ("device" in entries or _DRIVE.fullmatch(row) is not None)
-        and not _entries(folder / "slaves")
+        and not glob("slaves/*", root_dir=folder)
         and peek(folder / "device/type") != _SCSI_OPTICAL
     )
 
 
 def _multipath_name(folder: Path) -> str:
     """The name of the dm-multipath map that this disk is a path of, if any."""
-    for holder in _entries(folder / "holders"):
+    for holder in glob("*", root_dir=folder / "holders"):
         mapping = folder.parent / holder / "dm"
         if peek(mapping / "uuid").startswith("mpath-"):
             return peek(mapping / "name") or holder
     return ""
-
-
-def _entries(folder: Path) -> list[str]:
-    try:
-        return [path.name for path in folder.iterdir()]
-    except OSError:
-        return []

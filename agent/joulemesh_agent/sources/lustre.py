@@ -1,7 +1,7 @@
 """Bytes that this Lustre client read from and wrote to each file system."""
 
-import os
 import re
+from glob import glob
 
 from joulemesh_agent.sources.base import AbsentError, Sample, Seconds, Source, SourceError
 from joulemesh_agent.sources.sysfs import SysfsConfig, contents, count
@@ -72,12 +72,7 @@ class LustreSource(Source[LustreConfig]):
 
     def _devices(self, kind: str, pattern: re.Pattern[str]) -> dict[str, list[str]]:
         """By file system: the folders of its devices, from wherever this user can see them."""
-        names: set[str] = set()
-        for root in self._roots:
-            try:
-                names.update(os.listdir(f"{root}/{kind}"))
-            except OSError:
-                continue
+        names = {name for root in self._roots for name in glob("*", root_dir=f"{root}/{kind}")}
         devices: dict[str, list[str]] = {}
         for name in sorted(names):
             if found := pattern.fullmatch(name):

@@ -14,9 +14,9 @@ import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
 from joulemesh_collector.service.config import CollectorConfig
-from joulemesh_collector.service.http.guard import Hosts
 from joulemesh_collector.service.server import running_collector
 from joulemesh_proto import limits
+from joulemesh_proto.transport import Hosts
 from peers.needs import free_port
 from peers.servers.cluster import Cluster, joulemesh, write_toml
 from peers.servers.delivery import collector, until

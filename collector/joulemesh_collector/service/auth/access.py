@@ -127,17 +127,12 @@ class Access:
 
 
 def check_listener(address: str, config: CollectorConfig) -> None:
-    """Refuse to listen beyond loopback without both TLS and authentication, unless insecure."""
-    has = {"TLS": config.tls is not None, "authentication": config.identities_path is not None}
-    lacking = " and ".join(name for name, there in has.items() if not there)
-    if not lacking or transport.is_loopback(transport.split_address(address)[0]):
-        return
-    if not config.insecure:
-        raise InputError(
-            f"{address} is beyond loopback, and lacks {lacking}; make keys with `joulemesh keys"
-            " init` and give --credentials, or on a network that you trust, add --insecure"
-        )
-    log.warning("%s is beyond loopback, and lacks %s", address, lacking)
+    remedy = (
+        "make keys with `joulemesh keys init` and give --credentials, or on a network that you"
+        " trust, add --insecure"
+    )
+    tls, auth = config.tls is not None, config.identities_path is not None
+    transport.check_exposure(address, remedy, tls=tls, auth=auth, insecure=config.insecure)
 
 
 def _load(path: Path) -> Directory:

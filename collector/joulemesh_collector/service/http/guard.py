@@ -1,13 +1,10 @@
 """Keeps other sites' pages away from the HTTP server, and marks every answer as data."""
 
-import ipaddress
-import re
-import socket
-from collections.abc import Iterable
-
 from starlette.datastructures import Headers, MutableHeaders
 from starlette.responses import JSONResponse
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+from joulemesh_proto.transport import Hosts
 
 _HEADERS = {
     "x-content-type-options": "nosniff",
@@ -16,26 +13,6 @@ _HEADERS = {
     "referrer-policy": "no-referrer",
     "cache-control": "no-store",
 }
-_HOST = re.compile(r"(?:\[([0-9a-f:.]+)\]|([\w.-]+))(?::\d{1,5})?", re.ASCII)
-
-
-class Hosts:
-    """The names that mean this server. Any other may be a stranger's that now resolves to it."""
-
-    def __init__(self, names: Iterable[str], *, loopback: bool) -> None:
-        own = () if loopback else (socket.gethostname(),)
-        self._names = {name.lower() for name in ("localhost", *own, *names)}
-        self._loopback = loopback
-
-    def __contains__(self, header: str) -> bool:
-        if not (found := _HOST.fullmatch(header)):
-            return False
-        if (host := found[1] or found[2]) in self._names:
-            return True
-        try:
-            return ipaddress.ip_address(host).is_loopback or not self._loopback
-        except ValueError:
-            return False
 
 
 class Guard:

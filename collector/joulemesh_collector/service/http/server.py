@@ -15,7 +15,7 @@ from uvicorn.protocols.http.h11_impl import H11Protocol
 from joulemesh_collector.service.auth.access import Access
 from joulemesh_collector.service.auth.followed import Followed
 from joulemesh_collector.service.config import CollectorConfig, TlsFiles
-from joulemesh_collector.service.http.guard import Guard, Hosts
+from joulemesh_collector.service.http.guard import Guard
 from joulemesh_collector.service.http.throttle import Throttle
 from joulemesh_collector.service.listening import listening
 from joulemesh_proto import limits, transport
@@ -33,7 +33,7 @@ async def serving_http(
 ) -> AsyncIterator[None]:
     """The caller has checked that the collector may listen at `address`."""
     host, port = transport.split_address(address, _DEFAULT_PORT)
-    hosts = Hosts([host, *config.http_hosts], loopback=transport.is_loopback(host))
+    hosts = transport.Hosts([host, *config.http_hosts], loopback=transport.is_loopback(host))
     throttled = Throttle(app, access, by_user=access.goes_by_user(address))
     # A page that rebinds a name has no token, and TLS refuses it before any certificate is shown.
     guarded = Guard(throttled, None if access.required else hosts)
