@@ -12,6 +12,9 @@ from joulemesh_proto import limits, nodeset, transport, variables
 from joulemesh_proto.credentials import Credentials
 from joulemesh_proto.errors import InputError
 
+_NO_ADDRESS = {"name", "username", "password_file", "password_env", "ca_file"}
+"""Keys that may differ between devices while all of them read one meter."""
+
 
 class AgentConfig(msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
     node: Name = msgspec.field(default_factory=socket.gethostname)
@@ -73,23 +76,23 @@ def _for_each_device(table: dict[str, Any], place: str) -> list[dict[str, Any]]:
     if not isinstance(table["devices"], str) or "device" in table:
         raise InputError(f'{place}: write devices = "n[01-64]", and no `device` beside it')
     # One meter would pass for each of them. A simulated device has no meter.
-    if "{device}" not in str(common) and table.get("type") != "simulated":
+    address = [value for key, value in common.items() if key not in _NO_ADDRESS]
+    if "{device}" not in str(address) and table.get("type") != "simulated":
         raise InputError(f"{place}: with `devices`, its address must hold {{device}}")
     if nodeset.count(table["devices"]) > limits.DEVICES_PER_SOURCE:
         raise InputError(
             f"{place}: `devices` has more than {limits.DEVICES_PER_SOURCE:,} names; share them among"
             " several agents"
         )
+    return [_filled(common, name) | {"device": name} for name in nodeset.expand(table["devices"])]
 
-    def filled(value: object, name: str) -> object:
-        if isinstance(value, list):
-            return [filled(item, name) for item in value]
-        return value.replace("{device}", name) if isinstance(value, str) else value
 
-    return [
-        {key: filled(value, name) for key, value in common.items()} | {"device": name}
-        for name in nodeset.expand(table["devices"])
-    ]
+def _filled(value: Any, device: str) -> Any:
+    if isinstance(value, dict):
+        return {key: _filled(item, device) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_filled(item, device) for item in value]
+    return value.replace("{device}", device) if isinstance(value, str) else value
 
 
 def origin(path: Path | None) -> str:

@@ -5,6 +5,7 @@ import pytest
 from joulemesh_agent.config import AgentConfig, load_config
 from joulemesh_agent.daemon import spool_path
 from joulemesh_proto.errors import InputError
+from peers.servers.exporters import PageServer
 
 SIMULATED = '[[source]]\ntype = "simulated"\n'
 
@@ -29,6 +30,11 @@ SIMULATED = '[[source]]\ntype = "simulated"\n'
             '[[source]]\ntype = "command"\ncommand = ["true"]\nroles = {a = "pdu"}',
             "roles[...] cannot be 'pdu'; it is one of cooling, ",
         ),
+        (
+            '[[source]]\ntype = "redfish"\ndevices = "n[1-2]"\nname = "bmc-{device}"\n'
+            'url = "https://127.0.0.1"\nusername = "u"\npassword_file = "{device}.txt"',
+            "its address must hold {device}",
+        ),
         (SIMULATED * 2, "[[source]] 2: an earlier source is also simulated of"),
     ],
 )
@@ -44,6 +50,15 @@ def test_a_mistake_is_one_line_that_names_file_and_key(tmp_path, text, said):
 def test_simulated_devices_need_no_address():
     built = AgentConfig(source=[{"type": "simulated", "devices": "n[1-3]"}]).build_sources()
     assert [c.device for each in built for c in each.read(edge=False)] == ["n1", "n2", "n3"]
+
+
+def test_each_device_reads_its_own_row_of_a_shared_page():
+    metric = {"name": "watts", "unit": "W", "labels": {"host": "{device}"}}
+    with PageServer('watts{host="n1"} 100\nwatts{host="n2"} 250\n') as server:
+        table = server.source_table(devices="n[1-2]", metrics=[metric])
+        built = AgentConfig(source=[table]).build_sources()
+        read = {c.device: watts for each in built for c, watts in each.read(edge=False).items()}
+    assert read == {"n1": 100, "n2": 250}
 
 
 def test_a_node_name_stays_inside_the_default_spool_folder():
