@@ -129,6 +129,16 @@ def test_readings_arrive_once_and_aligned_across_restarts_and_compaction(rig):
     assert rig.joules() == pytest.approx(ramp_j(0, 700))
 
 
+def test_readings_that_no_exchange_places_follow_their_wall_clock_once_it_is_set(rig):
+    life = AgentLife(rig.store, pings=False, wall_error_s=-86_400)
+    life.send(RAMP, 0, 299)
+    clock_set = {"clock_ns": life.stamp(300), "wall_ns": ns(300)}
+    life.send(RAMP, 300, 400, wall_pairs=[clock_set], final=True)
+    rig.drain()
+    rows = rig.rows("SELECT value FROM joulemesh_reading")[300:]
+    assert [row["time"] for row in rows] == [ns(t) for t in range(300, 401)]
+
+
 def test_means_keep_the_energy_and_a_gap_has_none(rig):
     def burst(t):
         return np.where(t % 10 == 3, 1100, 100)

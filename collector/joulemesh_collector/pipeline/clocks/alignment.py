@@ -66,8 +66,7 @@ def _describe(supplier: Supplier, edges: list[int], placer: Placer) -> DeviceClo
         return DeviceClock(None, None)
     first_ns, last_ns = supplier.first_ns, supplier.last_ns
     stamps = clock.to_stamps([min(max(edge, first_ns), last_ns) for edge in edges])
-    start, line_ns = stamps[0], clock.to_line(stamps[0])
-    offset_s = (start + clock.wall.shift_at(start) - line_ns - placer.wall.shift_at(line_ns)) / 1e9
+    offset_s = (clock.wall.to_wall(stamps[0]) - placer.wall.to_wall(clock.to_line(stamps[0]))) / 1e9
     readings_s = clock.bounds_s(stamps)
     marks_s = [placer.edge_bound_s(edge, supplier.stream.key) for edge in edges]
     if readings_s is None or None in marks_s:

@@ -94,6 +94,17 @@ class Placer:
             ClockFit.together(each.fit for each in guessed if each.fit)
             yield from map(self._corrected, some, repeat(window), guessed)
 
+    def around(self, stream: Stream, stamps: Sequence[int]) -> StreamClock:
+        """Its clock near these stamps of its own, whose times on the line are not known yet."""
+        store, first_ns = self._store, min(stamps)
+        if not self.own_streams and (sources := _exchangers(store, stream)):
+            return _fitted(store, self.home, stream, sources, (first_ns, max(stamps)))
+        wall_ns = WallMap(store.wall_pairs(stream.key)).to_wall(first_ns)
+        return self._by_wall(stream, self.wall.to_clock(wall_ns))
+
+    def to_line(self, stream: Stream, stamp_ns: int) -> int:
+        return self.around(stream, [stamp_ns]).to_line(stamp_ns)
+
     def _guessed(self, stream: Stream, window: Window) -> StreamClock:
         store, (start_ns, end_ns), sources = self._store, window, [stream.key]
         guess_ns = None if stream.origin.run_id else store.stamp_near(stream.key, start_ns)
@@ -132,8 +143,7 @@ class Placer:
         placed = {}
         for key, stream in {each.stream.key: each.stream for each in moments.values()}.items():
             own = {wall_ns: each for wall_ns, each in moments.items() if each.stream.key == key}
-            stamps = [each.stamp_ns for each in own.values()]
-            clock = self._around(stream, stamps, self.wall.to_clock(min(own)))
+            clock = self.around(stream, [each.stamp_ns for each in own.values()])
             for wall_ns, (_, stamp_ns, watched) in own.items():
                 bound_s = 0.0 if self.own_streams else clock.bound_s(stamp_ns) if watched else None
                 exact_for = key if watched else None
@@ -148,7 +158,7 @@ class Placer:
             clock = self.clock(stream, (line_ns, line_ns))
             stamp_ns = clock.to_stamp(line_ns)
             bound_s = 0.0 if self.own_streams else clock.bound_s(stamp_ns)
-            time = NodeTime(stamp_ns + wall.shift_at(stamp_ns), bound_s, stream.origin)
+            time = NodeTime(wall.to_wall(stamp_ns), bound_s, stream.origin)
             found.append((max(0, first_ns - stamp_ns, stamp_ns - last_ns), time))
         return min(found, key=lambda each: each[0])[1] if found else None
 
@@ -159,11 +169,7 @@ class Placer:
 
     def own_end(self) -> int | None:
         """When the last of the run's own streams was last heard of."""
-        ends = [
-            self.clock(stream, (0, 0)).to_line(stream.last_ns)
-            for stream in self.own_streams
-            if stream.last_ns is not None
-        ]
+        ends = [self.to_line(s, s.last_ns) for s in self.own_streams if s.last_ns is not None]
         return max(ends, default=None)
 
     def _edges(self) -> Iterator[Edge]:
@@ -192,13 +198,8 @@ class Placer:
     def _mark_clock(self, key: int, at_ns: int) -> StreamClock:
         if key not in self._mark_clocks:
             stream, stamps = self._store.stream(key), self._marked.get(key) or [at_ns]
-            self._mark_clocks[key] = self._around(stream, stamps, 0)
+            self._mark_clocks[key] = self.around(stream, stamps)
         return self._mark_clocks[key]
-
-    def _around(self, stream: Stream, stamps: Sequence[int], start_ns: int) -> StreamClock:
-        if not self.own_streams and (sources := _exchangers(self._store, stream)):
-            return _fitted(self._store, self.home, stream, sources, (min(stamps), max(stamps)))
-        return self._by_wall(stream, start_ns)
 
     def _home_epoch(self) -> int:
         epochs = self._store.epochs()
@@ -217,9 +218,9 @@ class Placer:
         wall = WallMap(self._store.wall_pairs(stream.key))
         if stream.origin.run_id or self._marked.get(stream.key):
             stamp_ns = min(self._marked.get(stream.key) or [stream.first_ns or 0])
-            start_ns = self.wall.to_clock(stamp_ns + wall.shift_at(stamp_ns))
+            start_ns = self.wall.to_clock(wall.to_wall(stamp_ns))
         else:
-            stamp_ns = wall.to_clock(start_ns + self.wall.shift_at(start_ns), stream.last_ns)
+            stamp_ns = wall.to_clock(self.wall.to_wall(start_ns), stream.last_ns)
         return StreamClock(wall, wall.shift_at(stamp_ns) - self.wall.shift_at(start_ns))
 
 

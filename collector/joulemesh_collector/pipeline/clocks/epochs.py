@@ -46,8 +46,7 @@ def _wall_of(store: Store, epoch: Epoch) -> WallMap:
     unnamed = store.epoch_wall_pairs(0)
     pairs = [pair for pair in unnamed if epoch.start_ns <= pair[0] <= epoch.last_ns]
     pairs = sorted([*pairs, *store.epoch_wall_pairs(epoch.id)])
-    shift_ns = WallMap(unnamed).shift_at(epoch.start_ns)
-    return WallMap(pairs or [(epoch.start_ns, epoch.start_ns + shift_ns)])
+    return WallMap(pairs or [(epoch.start_ns, WallMap(unnamed).to_wall(epoch.start_ns))])
 
 
 class HomeLine:
@@ -75,7 +74,7 @@ class HomeLine:
 
     def wall_time(self, line_ns: int) -> int:
         """What the wall clock of its own collector showed at a time of any epoch."""
-        return line_ns + self._wall(epoch_at(self._epochs, line_ns)).shift_at(line_ns)
+        return self._wall(epoch_at(self._epochs, line_ns)).to_wall(line_ns)
 
     def spread_ns(self, at_ns: int) -> int:
         """Roughly how far from this line those of the collectors lie that are tied to it."""

@@ -38,6 +38,9 @@ class WallMap:
         """The wall clock minus the steady one."""
         return self._shifts[max(0, bisect_right(self._starts, clock_ns) - 1)]
 
+    def to_wall(self, clock_ns: int) -> int:
+        return clock_ns + self.shift_at(clock_ns)
+
     def agrees_with(self, other: "WallMap") -> bool:
         """Slewing moves both clocks alike, so on one machine only a step changes the shift."""
         return any(abs(a - b) < _NOTABLE_STEP_NS for a in {*self._shifts} for b in {*other._shifts})

@@ -45,7 +45,7 @@ def unsent(store: Store, sent: Mapping[str, Page]) -> Iterator[Unsent]:
 def oldest_unsent_ns(store: Store, sent: Mapping[str, Page]) -> int | None:
     """On the line."""
     placer = Placer(store)
-    starts = (_on_line(placer, due.stream, due.start_ns) for due in unsent(store, sent))
+    starts = (placer.to_line(due.stream, due.start_ns) for due in unsent(store, sent))
     return min(starts, default=None)
 
 
@@ -57,8 +57,7 @@ def next_page(
     for first_ns, last_ns in sorted(store.pruned(stream.key)):
         if first_ns <= start_ns + PAGE_NS and last_ns > start_ns and not _any(store, due, start_ns):
             start_ns = min(last_ns, due.end_ns - 1)
-    rough_ns = _on_line(placer, stream, start_ns)
-    clock = placer.clock(stream, (rough_ns, rough_ns + PAGE_NS))
+    clock = placer.around(stream, (start_ns, start_ns + PAGE_NS))
     if (end_ns := min(due.end_ns, start_ns + PAGE_NS, clock.to_stamp(until_ns))) <= start_ns:
         return None
     shift_ns = placer.wall.shift_at(clock.to_line(end_ns))
@@ -88,7 +87,3 @@ def _lag_s(store: Store, stream: Stream) -> float:
         for channel in layout.channels
     )
     return max([1.0, *lags])
-
-
-def _on_line(placer: Placer, stream: Stream, stamp_ns: int) -> int:
-    return placer.clock(stream, (0, 0)).to_line(stamp_ns)

@@ -6,6 +6,7 @@ Before anything goes, the bill of its time and the results of its runs are settl
 import math
 import time
 from collections import defaultdict
+from collections.abc import Mapping
 from functools import partial
 from typing import NamedTuple
 
@@ -51,7 +52,12 @@ class _Life(NamedTuple):
     stream: Stream
     span: Window
     """On the line."""
-    stamps: Window
+    shift_ns: int
+    """From its stamps to the line."""
+
+    def free_before(self, line_ns: int, spared: Mapping[int, set[Window]]) -> list[Window]:
+        """Its stamps that are not spared, and no later than it held when it was listed."""
+        return between(spared[self.stream.key], min(line_ns, self.span[1] + 1) - self.shift_ns)
 
 
 def prune(store: Store, now_ns: int, limits: Limits, seconds: float = math.inf) -> Outcome:
@@ -100,14 +106,8 @@ def stored_span(store: Store) -> Window | None:
     for stream in store.all_streams():
         for stamp_ns in (store.first_stamp(stream.key), stream.last_ns):
             if stamp_ns is not None:
-                line_ns = _to_line(placer, stream, stamp_ns)
-                times.append(line_ns + placer.wall.shift_at(line_ns))
+                times.append(placer.wall.to_wall(placer.to_line(stream, stamp_ns)))
     return (min(times), max(times)) if times else None
-
-
-def _to_line(placer: Placer, stream: Stream, stamp_ns: int) -> int:
-    rough_ns = placer.clock(stream, (0, 0)).to_line(stamp_ns)
-    return placer.clock(stream, (rough_ns, rough_ns)).to_line(stamp_ns)
 
 
 class _Pruner:
@@ -118,14 +118,15 @@ class _Pruner:
         """Of readings and of means. What a step had to leave waits for the next call."""
         # Listed first, so that nothing goes that arrived after the runs were looked at.
         streams = [stream for stream in store.all_streams() if not stream.origin.run_id]
-        self._placer = placer = Placer(store, now_ns=now_ns)
+        placer = Placer(store, now_ns=now_ns)
+        self._wall_ns = placer.wall.to_wall
         self._lives: dict[int, _Life] = {}
         self._newest: dict[str, int] = defaultdict(lambda: -EVER)
         for stream in streams:
             if stream.first_ns is not None and stream.last_ns is not None:
                 stamps = stream.first_ns, stream.last_ns
-                first_ns, last_ns = (_to_line(placer, stream, stamp) for stamp in stamps)
-                self._lives[stream.key] = _Life(stream, (first_ns, last_ns), stamps)
+                first_ns, last_ns = (placer.to_line(stream, stamp) for stamp in stamps)
+                self._lives[stream.key] = _Life(stream, (first_ns, last_ns), last_ns - stamps[1])
                 agent = stream.origin.agent
                 self._newest[agent] = max(self._newest[agent], first_ns)
         open_ns = EVER if limits.open_days is None else round(limits.open_days * 86400e9)
@@ -135,9 +136,9 @@ class _Pruner:
         """When the oldest readings that may be thinned end, or the oldest means, on the line."""
         found = []
         for key, life in self._lives.items():
-            for span in between(self._spared.readings[key], _stamp(life, before_ns)):
+            for span in life.free_before(before_ns, self._spared.readings):
                 if (stamp_ns := self._store.first_prunable(key, span, thinned=thinned)) is not None:
-                    found.append(max(stamp_ns + _shift_ns(life), self._done_ns[thinned]))
+                    found.append(max(stamp_ns + life.shift_ns, self._done_ns[thinned]))
                     break
         return min((at_ns for at_ns in found if at_ns < before_ns), default=None)
 
@@ -158,7 +159,7 @@ class _Pruner:
         self._settle(oldest_ns, line_ns)
         for key, life in self._lives.items():
             convert = partial(self._thinned, key)
-            for span in between(self._spared.readings[key], _stamp(life, line_ns)):
+            for span in life.free_before(line_ns, self._spared.readings):
                 self.thinned += self._store.thin(key, span, convert)
         self._done_ns[False] = line_ns
 
@@ -170,7 +171,7 @@ class _Pruner:
         Horizon(removed_ns=self._wall_ns(line_ns) + ledger.MARGIN_NS).extend(self._store)
         self._spared.catch_up((-EVER, line_ns + ledger.MARGIN_NS))
         for key, life in self._lives.items():
-            for span in between(self._spared.readings[key], _stamp(life, line_ns)):
+            for span in life.free_before(line_ns, self._spared.readings):
                 self.removed += self._store.prune(key, span)
         self._done_ns[True] = line_ns
         self.tidy_before(line_ns)
@@ -178,12 +179,9 @@ class _Pruner:
     def tidy_before(self, line_ns: int) -> None:
         """Takes the clock data, and the ended streams, of readings that are gone."""
         for key, life in list(self._lives.items()):
-            for span in between(self._spared.exchanges[key], _stamp(life, line_ns)):
+            for span in life.free_before(line_ns, self._spared.exchanges):
                 self._store.prune_exchanges(key, span)
             self._forget(life, line_ns)
-
-    def _wall_ns(self, line_ns: int) -> int:
-        return line_ns + self._placer.wall.shift_at(line_ns)
 
     def _forget(self, life: _Life, line_ns: int) -> None:
         """An agent's newest life stays, to tell its devices and that the earlier ones are over."""
@@ -201,12 +199,3 @@ class _Pruner:
             Horizon(removed_ns=self._wall_ns(last_ns)).extend(self._store)
             self.forgotten += 1
             del self._lives[stream.key]
-
-
-def _shift_ns(life: _Life) -> int:
-    return life.span[1] - life.stamps[1]
-
-
-def _stamp(life: _Life, line_ns: int) -> int:
-    """No later than the end of what the stream held when it was listed."""
-    return min(line_ns - _shift_ns(life), life.stamps[1] + 1)
