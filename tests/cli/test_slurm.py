@@ -14,7 +14,7 @@ from joulemesh.slurm import allocation, job
 from joulemesh_collector.model import ending, marks
 from joulemesh_proto.errors import JoulemeshError
 from joulemesh_proto.v1.marks_pb2 import Mark, RunClosed, RunOpened
-from peers.servers.cluster import COMMAND, result, wait_for, window, write_toml
+from peers.servers.cluster import COMMAND, Cluster, joulemesh, result, wait_for, window, write_toml
 from peers.servers.slurm import install_hook
 
 JOB = {"SLURM_JOB_ID": "12", "SLURM_JOB_NODELIST": "n[08-10]", "SLURM_JOB_NAME": "train"}
@@ -386,7 +386,7 @@ def test_some_nodes_of_a_wide_step_give_signs_of_life(monkeypatch, nodes, signin
 def test_a_rank_that_fails_beside_the_one_that_measures_fails_the_run(tmp_path):
     config = write_toml(tmp_path / "a.toml", source=[{"type": "simulated"}])
     step = JOB | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "TMPDIR": str(tmp_path)}
-    step |= {"SLURM_SRUN_COMM_PORT": str(os.getpid())}
+    step |= {"SLURM_SRUN_COMM_PORT": os.urandom(4).hex()}
     script = "cd $TMPDIR; touch $0; until [ -e 1 ]; do sleep .05; done; exit $0"
 
     def rank(number):
@@ -406,6 +406,7 @@ def test_a_rank_that_fails_beside_the_one_that_measures_fails_the_run(tmp_path):
 def test_ranks_with_no_collector_measure_their_node_once_for_each_command(tmp_path):
     config = write_toml(tmp_path / "a.toml", source=[{"type": "simulated", "interval_s": 0.1}])
     step = JOB | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "TMPDIR": str(tmp_path)}
+    step |= {"SLURM_SRUN_COMM_PORT": os.urandom(4).hex()}
     # The first to come measures, and the other ends last.
     script = (
         "cd $TMPDIR; touch $0-$1; until [ -e $0-1 ]; do sleep .05; done; sleep 0.$1$1; date +%s.%N"
@@ -422,3 +423,17 @@ def test_ranks_with_no_collector_measure_their_node_once_for_each_command(tmp_pa
         ends = [float(each.communicate(timeout=60)[0]) for each in (rank(turn, "1"), first)]
         assert len(result("runs", "list")["runs"]) == count
         assert window(result("report")["runs"][0])[1] >= max(ends)
+
+
+@pytest.mark.slow
+def test_a_rank_that_comes_after_the_others_have_ended_extends_the_run(tmp_path):
+    step = JOB | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "n08"}
+    step |= {"SLURM_SRUN_COMM_PORT": os.urandom(4).hex()}
+    command = "run", "--work", "tokens=9", "--wait", "0", "date", "+%s.%N"
+    with Cluster(tmp_path) as cluster:
+        ranks = (cluster.env() | step | {"SLURM_LOCALID": number} for number in "01")
+        first, last = (float(joulemesh(*command, env=env).stdout) for env in ranks)
+        [listed] = cluster.json("runs", "list")["runs"]
+        [run] = cluster.json("report", "--wait", "0")["runs"]
+    assert window(listed)[0] <= first < last <= window(listed)[1]
+    assert run["work"] == {"tokens": 9}

@@ -8,8 +8,8 @@ from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
-from joulemesh.api import calling, launchers, meeting
-from joulemesh.marks import journal
+from joulemesh.api import calling, launchers
+from joulemesh.marks import journal, meeting
 from joulemesh.marks.journal import Journal
 from joulemesh.measuring import gpu_choice
 from joulemesh_proto.clock import Clock
@@ -139,7 +139,7 @@ class Run:
         if self._seat:
             # Slurm and containers end the helper along with the job's last process.
             shared = self._seat.journal
-            _wait(lambda: not meeting.has_helper(shared) or meeting.is_attended(shared), _CLOSE_S)
+            _wait(lambda: not meeting.has_host(shared) or meeting.is_attended(shared), _CLOSE_S)
             meeting.clear_if_deserted(shared)
 
     def __getstate__(self) -> dict[str, Any]:
@@ -190,22 +190,24 @@ class Run:
         if (enclosing := Journal.enclosing()) and (state := enclosing.state()):
             self._journal, self._state = enclosing, state
             return
-        turn = meeting.take_turn(self._rank, self._name)
+        rank = self._rank
+        blocks = f"{rank.launch}\0{rank.world_size}\0{self._name}"
+        turn = meeting.take_turn(blocks, rank.number) if rank.launch else os.urandom(8).hex()
         seat = self._seat = meeting.Seat(turn)
         shared = seat.journal
-        if seat.helper_lock is not None:
+        if seat.host_lock is not None:
             request = {"do": "measure", "name": self._name, "words": self._words}
-            request |= {"journal": str(shared.folder), "turn": turn if self._rank.of_step else ""}
+            request |= {"journal": str(shared.folder), "turn": turn if rank.of_step else ""}
             try:
-                calling.ask(request, seat.helper_lock)
+                calling.ask(request, seat.host_lock)
             finally:
-                os.close(seat.helper_lock)
-        _wait(lambda: bool(shared.state()) or not meeting.has_helper(shared), _START_S)
+                os.close(seat.host_lock)
+        _wait(lambda: bool(shared.state()) or not meeting.has_host(shared), _START_S)
         state = shared.state() or {"error": "joulemesh's helper process did not start"}
         if "error" in state:
             raise (InputError if state.get("input") else JoulemeshError)(state["error"])
         self._journal, self._state = shared, state
-        if self._rank.world_size and (chosen := gpu_choice.variables()):
+        if rank.world_size and (chosen := gpu_choice.variables()):
             self._post("gpus", chosen)
 
     def _await_marks(self, shared: Journal) -> str | None:
@@ -215,7 +217,7 @@ class Run:
 
         def stored() -> bool:
             if self._seat:
-                return not meeting.has_helper(shared)
+                return not meeting.has_host(shared)
             return settled.exists() or not shared.folder.exists()
 
         if not self._seat:

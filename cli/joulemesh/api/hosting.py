@@ -6,8 +6,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from joulemesh.api import meeting
-from joulemesh.marks import journal
+from joulemesh.marks import journal, meeting
 from joulemesh.marks.journal import Journal
 from joulemesh.marks.relay import Relay
 from joulemesh.marks.sender import Sender

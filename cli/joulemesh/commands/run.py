@@ -71,6 +71,10 @@ def command(
     if peers and not peers.leads:
         exit_like(_follow(Child(argv, output=2 if output.takes_stdout else None), peers))
     work, writer, here = setup.stated.work, setup.agent_here, True
+    if peers and peers.late:
+        work = {}
+        if not setup.place.collector:
+            say("warning: this node's other ranks have ended, so this one has a run of its own")
     if peers and len(setup.agent_of) > 1:
         work = work if job.speaks_for_all() else {}
         # Any node may be the one that reports, but the first rank writes the log.
@@ -91,7 +95,7 @@ def command(
 
 def _follow(child: Child, peers: ranks.Ranks) -> int:
     """Another rank measures this node."""
-    if shared := enclosing.journal_of_leader(peers):
+    if shared := peers.journal:
         child.add_variables({journal.VARIABLE: str(shared.folder)})
     peers.await_start()
     if shared and (chosen := gpu_choice.variables()):
@@ -118,12 +122,15 @@ def _measure(
     output: Output,
 ) -> int:
     """No fault of ours keeps the command from running, or changes its status without --strict."""
+    shared = peers.journal if peers else None
     try:
         measurement.start()
         ended_by = idling.measure_idle(measurement, idle_s) if idle_s else None
     except Exception as error:
         say(f"error: {cause(error)}; the command runs unmeasured")
-        return _run(child, peers) or int(output.strict)
+        if shared:
+            shared.remove()
+        return child.run() or int(output.strict)
     if ended_by is not None:
         say("interrupted while measuring idle power; the command was not started")
         try:
@@ -131,9 +138,12 @@ def _measure(
         except Exception as error:
             say(f"error: {cause(error)}")
         return -ended_by
-    enclosure = enclosing.Enclosure(measurement.sender, peers, gpus=measurement.ranks_gpus)
+    enclosure = enclosing.Enclosure(measurement.sender, shared, gpus=measurement.ranks_gpus)
     child.add_variables(enclosure.variables)
-    status, stopped = _run(child, peers), False
+    status, stopped = child.run(), False
+    # Ranks may wait for a failed one for ever, and Slurm ends them only once it has exited.
+    if peers:
+        peers.finish(wait=not status)
     ended_ns = Clock().now_ns()
     ending: dict[str, Any] = {"exit_status": status}
     try:
@@ -162,13 +172,3 @@ def _measure(
             say(f"for the log's own phases, put {words} in place of --start and --end")
         failed = int(output.strict)
     return status or failed
-
-
-def _run(child: Child, peers: ranks.Ranks | None) -> int:
-    if peers:
-        peers.announce_start()
-    status = child.run()
-    # Ranks may wait for a failed one for ever, and Slurm ends them only once it has exited.
-    if peers:
-        peers.finish(wait=not status)
-    return status

@@ -17,7 +17,6 @@ from functools import cache
 from pathlib import Path
 from typing import Any, SupportsFloat
 
-from joulemesh.measuring import scratch
 from joulemesh_proto import limits
 from joulemesh_proto.clock import Clock
 
@@ -31,6 +30,7 @@ State = dict[str, Any]
 
 _UNIT = re.compile(r"[A-Za-z]\w{0,63}", re.ASCII)
 _MEMORY = "/dev/shm"
+_KEPT_S = 30 * 86400
 _PIECE_BYTES = 1 << 20
 _CLOCK = Clock()
 
@@ -38,7 +38,11 @@ _CLOCK = Clock()
 def root() -> Path:
     """In memory where there is such a place, since TMPDIR may be across the network."""
     parent = _MEMORY if os.access(_MEMORY, os.W_OK) else tempfile.gettempdir()
-    return scratch.own_folder(parent, "marks")
+    path = Path(parent, f"joulemesh-marks-{os.getuid()}")
+    path.mkdir(mode=0o700, exist_ok=True)
+    if path.lstat().st_uid != os.getuid():
+        raise PermissionError(f"{path} belongs to another user")
+    return path
 
 
 def checked_name(name: object) -> str:
@@ -81,12 +85,14 @@ class Journal:
         self._marks = str(folder / "marks")
 
     @classmethod
-    def create(cls, name: str = "") -> "Journal":
-        """By default, under a name of its own."""
+    def create(cls) -> "Journal":
         parent = root()
         # A job that is killed with all its helpers cannot clear up.
-        scratch.clear_old(parent)
-        folder = parent / (name or os.urandom(8).hex())
+        for old in parent.iterdir():
+            with suppress(OSError):
+                if old.stat().st_mtime < time.time() - _KEPT_S:
+                    shutil.rmtree(old)
+        folder = parent / os.urandom(8).hex()
         folder.mkdir()
         for file in ("marks", "whole"):
             (folder / file).touch()

@@ -1,7 +1,6 @@
 """Lets the command of `joulemesh run` mark its run, through `measure` and `joulemesh mark`."""
 
 import json
-from contextlib import suppress
 from typing import Any
 
 from joulemesh.marks import journal
@@ -10,24 +9,12 @@ from joulemesh.marks.relay import Relay
 from joulemesh.marks.sender import Sender
 from joulemesh.marks.to_collector import ToCollector
 from joulemesh.measuring.gpu_choice import OfRank
-from joulemesh.slurm import allocation
-from joulemesh.slurm.ranks import Ranks
 from joulemesh.terminal.output import say
 
 
-def journal_of_leader(peers: Ranks) -> Journal | None:
-    """For a rank whose node another rank measures."""
-    with suppress(OSError):
-        return Journal(journal.root() / _name(peers))
-    return None
-
-
-def _name(peers: Ranks | None) -> str:
-    return f"{peers.suffix}-{allocation.number('SLURM_NODEID')}" if peers else ""
-
-
 class Enclosure:
-    def __init__(self, sender: Sender, peers: Ranks | None, *, gpus: OfRank | None) -> None:
+    def __init__(self, sender: Sender, shared: Journal | None, *, gpus: OfRank | None) -> None:
+        """The journal is its own, unless the node's ranks have one that is `shared`."""
         self.variables: dict[str, str] = {}
         """By these the command finds the run."""
         self._journal: Journal | None = None
@@ -35,7 +22,7 @@ class Enclosure:
         # The job may have an earlier joulemesh, which needs the key `stated`.
         state = sender.carrier.state() | {"joined": True, "stated": []}
         try:
-            self._journal = Journal.create(_name(peers))
+            self._journal = shared or Journal.create()
             self._journal.announce(state)
             self._relay = Relay(self._journal, sender, joined=True, gpus=gpus)
         except OSError as error:

@@ -1,44 +1,53 @@
-"""Lets the ranks on a node share one journal and one helper, for as long as any is in its block.
+"""Lets the ranks on a node share one journal and one host, for as long as any is being measured.
 
-Each holds a POSIX lock on a file of its own. That ends with its process, and no fork inherits it.
+The host measures for all: it is the first `joulemesh run` to come, or the first block's helper.
+Each rank holds a POSIX lock on a file of its own, which ends with its process and passes to no fork.
 """
 
 import fcntl
 import hashlib
 import os
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
+from typing import TextIO
 
-from joulemesh.api.launchers import Rank
 from joulemesh.marks import journal
 from joulemesh.marks.journal import Journal
-from joulemesh.measuring import scratch
 from joulemesh.slurm import allocation
 
-_MOST_HELPERS = 1000
+_MOST_HOSTS = 1000
 
 
-def take_turn(rank: Rank, name: str) -> str:
-    """What the ranks' nth blocks of one name have in common, on every node."""
-    if not rank.launch:
-        return os.urandom(8).hex()
-    key = hashlib.sha256(os.fsencode(f"{rank.launch}\0{rank.world_size}\0{name}")).hexdigest()[:16]
-    # A rank's script may start one program after another, so the count is kept in a file.
+def take_turn(launch: str, rank: int) -> str:
+    """What the nth meetings of the ranks of one `launch` have in common, on every node."""
+    key = hashlib.sha256(os.fsencode(launch)).hexdigest()[:16]
+    number = _count(key, f"{allocation.number('SLURM_PROCID')}-{rank}")
+    return f"{key}-{number}"
+
+
+def is_first_host(turn: str) -> bool:
+    """A rank that comes after the others have left becomes this node's next."""
+    return _count(turn.partition("-")[0], f"{turn}-{allocation.number('SLURM_NODEID')}") == 1
+
+
+def _count(key: str, name: str) -> int:
+    """A rank's script may start one program after another, so a count is kept in a file."""
     folder = journal.root() / f"{key}-turns"
     folder.mkdir(exist_ok=True)
-    with (folder / f"{allocation.number('SLURM_PROCID')}-{rank.number}").open("ab", 0) as file:
+    with (folder / name).open("ab", 0) as file:
         file.write(b".")
-        return f"{key}-{file.tell()}"
+        return file.tell()
 
 
 class Seat:
     """One process's place in a meeting."""
 
     def __init__(self, turn: str) -> None:
-        self.helper_lock: int | None = None
-        """The first to come must start the helper, which holds this while it lives."""
+        self.host_lock: int | None = None
+        """The first to come gets this, for the host to hold while it lives."""
         self._name = f"seat-{os.urandom(8).hex()}"
-        for number in range(_MOST_HELPERS):
+        for number in range(_MOST_HOSTS):
             folder = journal.root() / f"{turn}-{allocation.number('SLURM_NODEID')}-{number}"
             self.journal = Journal(folder)
             if self._found(folder) or self._join(folder):
@@ -55,16 +64,16 @@ class Seat:
         """The folder is complete before it has its name, which only one rank's can get."""
         draft = Journal.create()
         lock = self._sit(draft.folder)
-        helper_lock = os.open(draft.folder / "helper", os.O_RDWR | os.O_CREAT, 0o600)
+        host_lock = os.open(draft.folder / "host", os.O_RDWR | os.O_CREAT, 0o600)
         try:
-            fcntl.flock(helper_lock, fcntl.LOCK_EX)
+            fcntl.flock(host_lock, fcntl.LOCK_EX)
             draft.folder.rename(folder)
         except OSError:
             os.close(lock)
-            os.close(helper_lock)
+            os.close(host_lock)
             draft.remove()
             return False
-        self._lock, self.helper_lock = lock, helper_lock
+        self._lock, self.host_lock = lock, host_lock
         return True
 
     def _join(self, folder: Path) -> bool:
@@ -72,7 +81,7 @@ class Seat:
             self._lock = self._sit(folder)
         except FileNotFoundError:
             return False
-        if (folder / "closing").exists() or not has_helper(self.journal):
+        if (folder / "closing").exists() or not has_host(self.journal):
             self.leave()
             return False
         return True
@@ -83,20 +92,20 @@ class Seat:
         return lock
 
 
-def has_helper(of: Journal) -> bool:
-    return scratch.is_held(of.folder / "helper")
+def has_host(of: Journal) -> bool:
+    return _is_locked(of.folder / "host", fcntl.flock)
 
 
 def is_attended(of: Journal) -> bool:
     """Ask only from a process that has no seat there: looking at its own would release it."""
     with suppress(OSError):
-        return any(_is_taken(of.folder / n) for n in os.listdir(of.folder) if n.startswith("seat-"))
+        return any(_is_locked(seat, fcntl.lockf) for seat in of.folder.glob("seat-*"))
     return False
 
 
 def clear_if_deserted(shared: Journal) -> None:
-    """A helper clears up after itself, unless it was killed or never started."""
-    if not (has_helper(shared) or is_attended(shared)):
+    """A host clears up after itself, unless it was killed or never started."""
+    if not (has_host(shared) or is_attended(shared)):
         shared.remove()
 
 
@@ -112,10 +121,10 @@ def adjourn(of: Journal) -> bool:
     return True
 
 
-def _is_taken(seat: Path) -> bool:
+def _is_locked(path: Path, lock: Callable[[TextIO, int], object]) -> bool:
     try:
-        with seat.open() as file:
-            fcntl.lockf(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        with path.open() as file:
+            lock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
     except OSError as error:
         return isinstance(error, BlockingIOError | PermissionError)
     return False
