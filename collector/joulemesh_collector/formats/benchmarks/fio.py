@@ -7,9 +7,8 @@ from datetime import tzinfo
 from pathlib import Path
 
 from joulemesh_collector.formats import json_documents, log_search
-from joulemesh_collector.formats.benchmarks import fio_jobs
+from joulemesh_collector.formats.benchmarks import fio_jobs, logged
 from joulemesh_collector.formats.benchmarks.fio_jobs import Job
-from joulemesh_collector.formats.benchmarks.untimed import UntimedError
 from joulemesh_collector.formats.json_documents import Document, number
 from joulemesh_collector.model.finding import Finding, Severity
 from joulemesh_collector.model.grouping import grouped
@@ -18,7 +17,6 @@ from joulemesh_collector.model.run import (
     PERFORMANCE,
     BenchmarkFacts,
     Direction,
-    Facts,
     Phase,
     Run,
     Transfer,
@@ -46,10 +44,7 @@ def recognizes(path: Path) -> bool:
 
 def read(path: Path, zone: tzinfo | None) -> list[Recording]:
     runs = [_run(*each) for each in log_search.runs(path, _MARK.search, _final)]
-    recordings = [Recording(run, []) for run in sorted(runs, key=lambda run: run.span)]
-    if not all(run.facts.benchmark and run.facts.benchmark.anchored for run in runs):
-        raise UntimedError(path, recordings)
-    return recordings
+    return logged.recordings(runs, path)
 
 
 def _final(path: Path) -> list[Document]:
@@ -118,19 +113,16 @@ def _run(name: str, report: Document, path: Path) -> Run:
     timed = list(zip(jobs, spans, strict=True))
     parts = {PERFORMANCE: timed, **_groups(timed)}
     hosts = len({job.host.rpartition(":")[0] for job in every})
-    facts = Facts(
-        benchmark=BenchmarkFacts(
-            suite="fio",
-            result_set=name,
-            hosts=hosts,
-            anchored=stamp_ms is not None,
-            figures={"version": str(report["fio version"])},
-            transfers=tuple(each for part in parts.items() for each in _transfers(*part)),
-        ),
-        findings=(exactness, *_remarks(every)),
+    benchmark = BenchmarkFacts(
+        suite="fio",
+        result_set=name,
+        hosts=hosts,
+        anchored=stamp_ms is not None,
+        figures={"version": str(report["fio version"])},
+        transfers=tuple(each for part in parts.items() for each in _transfers(*part)),
     )
-    phases = tuple(_phase(*part) for part in parts.items())
-    return Run(id="", name=name, devices=(), phases=phases, facts=facts)
+    phases = (_phase(*part) for part in parts.items())
+    return logged.run(name, phases, benchmark, [exactness, *_remarks(every)])
 
 
 def _inferred(

@@ -11,9 +11,9 @@ from pathlib import Path
 import numpy as np
 
 from joulemesh_collector.formats import log_search, stamps, text
-from joulemesh_collector.formats.benchmarks.untimed import UntimedError
+from joulemesh_collector.formats.benchmarks import logged
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.run import PERFORMANCE, BenchmarkFacts, Facts, Phase, Run
+from joulemesh_collector.model.run import PERFORMANCE, BenchmarkFacts, Phase, Run
 from joulemesh_collector.model.trace import Recording
 from joulemesh_proto.errors import InputError
 
@@ -62,10 +62,7 @@ def read(path: Path, zone: tzinfo | None) -> list[Recording]:
     runs = [_run(*each) for each in tests]
     if not runs:
         raise InputError(f"{path} has HPL's output, but no finished test; let HPL run to its end")
-    recordings = [Recording(run, []) for run in sorted(runs, key=lambda run: run.span[0])]
-    if recordings[0].run.span[0] == 0:
-        raise UntimedError(path, recordings)
-    return recordings
+    return logged.recordings(runs, path)
 
 
 def _tests(zone: tzinfo | None, path: Path) -> list[_Test]:
@@ -148,13 +145,8 @@ def _run(name: str, test: _Test, path: Path) -> Run:
             **dict(zip(("n", "nb", "p", "q"), test.shape, strict=True)),
         },
     )
-    return Run(
-        id="",
-        name=name,
-        devices=(),
-        phases=(Phase(PERFORMANCE, ((start, start + length),), {"flops": test.flops}),),
-        facts=Facts(benchmark=benchmark, findings=tuple(findings)),
-    )
+    phase = Phase(PERFORMANCE, ((start, start + length),), {"flops": test.flops})
+    return logged.run(name, [phase], benchmark, findings)
 
 
 def _exactness(apart_s: float, duration_s: float) -> Finding:

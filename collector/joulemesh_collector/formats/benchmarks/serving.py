@@ -5,9 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 
-from joulemesh_collector.formats.benchmarks.untimed import Saved, UntimedError
+from joulemesh_collector.formats.benchmarks import logged
+from joulemesh_collector.formats.benchmarks.logged import Saved
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.run import PERFORMANCE, BenchmarkFacts, Facts, Phase, Run, Window
+from joulemesh_collector.model.run import PERFORMANCE, BenchmarkFacts, Phase, Run, Window
 from joulemesh_collector.model.trace import Recording
 from joulemesh_proto import limits
 from joulemesh_proto.errors import InputError
@@ -41,10 +42,8 @@ def recordings(tests: Sequence[LoadTest], path: Path, tool: str) -> list[Recordi
     tests = sorted(tests, key=lambda test: test.windows[0][0])
     keys = dict.fromkeys(key for test in tests for key in test.settings)
     varied = [key for key in keys if len({str(test.settings.get(key)) for test in tests}) > 1]
-    found = [Recording(_run(test, varied[:_MOST_PARAMS]), []) for test in tests]
-    if tests[0].windows[0][0] == 0:
-        raise UntimedError(path, found, [test.saved for test in tests])
-    return found
+    runs = [_run(test, varied[:_MOST_PARAMS]) for test in tests]
+    return logged.recordings(runs, path, [test.saved for test in tests])
 
 
 def _run(test: LoadTest, varied: Sequence[str]) -> Run:
@@ -62,14 +61,8 @@ def _run(test: LoadTest, varied: Sequence[str]) -> Run:
         params=params,
     )
     done = {unit: amount for unit, amount in work.items() if amount}
-    return Run(
-        id="",
-        name=test.name,
-        devices=(),
-        phases=(Phase(PERFORMANCE, tuple(test.windows), done),),
-        facts=Facts(benchmark=benchmark, findings=(*_failures(test), *test.findings)),
-        labels=params,
-    )
+    phase = Phase(PERFORMANCE, tuple(test.windows), done)
+    return logged.run(test.name, [phase], benchmark, [*_failures(test), *test.findings])
 
 
 def _label_key(key: str) -> str:

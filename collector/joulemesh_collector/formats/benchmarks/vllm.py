@@ -6,7 +6,7 @@ from pathlib import Path
 
 from joulemesh_collector.formats import json_documents, log_search, stamps
 from joulemesh_collector.formats.benchmarks import serving
-from joulemesh_collector.formats.benchmarks.untimed import Saved
+from joulemesh_collector.formats.benchmarks.logged import Saved
 from joulemesh_collector.formats.json_documents import Document, count, number
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.trace import Recording

@@ -13,7 +13,7 @@ import msgspec
 import numpy as np
 
 from joulemesh_collector.formats import bundle, log_formats, power_formats, text
-from joulemesh_collector.formats.benchmarks.untimed import UntimedError
+from joulemesh_collector.formats.benchmarks.logged import UntimedError
 from joulemesh_collector.formats.dates import Order
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile, TableOptions
 from joulemesh_collector.model import system_names

@@ -15,7 +15,7 @@ from zoneinfo import ZoneInfo
 from msgspec import structs
 
 from joulemesh_collector.formats import log_formats
-from joulemesh_collector.formats.benchmarks.untimed import Saved, UntimedError
+from joulemesh_collector.formats.benchmarks.logged import Saved, UntimedError
 from joulemesh_collector.model.finding import Finding, some
 from joulemesh_collector.model.run import Run, iso_time
 from joulemesh_collector.model.trace import Recording

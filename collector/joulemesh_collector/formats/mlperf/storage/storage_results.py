@@ -6,12 +6,13 @@ from collections import Counter, defaultdict
 from datetime import tzinfo
 from pathlib import Path
 
+from joulemesh_collector.formats.benchmarks import logged
 from joulemesh_collector.formats.mlperf import submission
 from joulemesh_collector.formats.mlperf.storage import dlio, kv_cache, vector_database
 from joulemesh_collector.formats.mlperf.storage import storage_system as system
 from joulemesh_collector.formats.mlperf.storage.invocation import Invocation, NoTimesError
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.run import BenchmarkFacts, Facts, Run, iso_time
+from joulemesh_collector.model.run import BenchmarkFacts, Run, iso_time
 from joulemesh_collector.model.trace import Recording
 from joulemesh_proto.errors import InputError
 
@@ -113,12 +114,5 @@ def _run(
         figures=invocation.figures | {"result": result, "warm_up": int(warm_up)},
         transfers=invocation.transfers,
     )
-    return Run(
-        id="",
-        name=os.path.relpath(folder, root),
-        devices=(),
-        phases=invocation.phases,
-        facts=Facts(
-            benchmark=benchmark, findings=tuple(findings), submitted=submission.submitted(folder)
-        ),
-    )
+    run = logged.run(os.path.relpath(folder, root), invocation.phases, benchmark, findings)
+    return run.with_facts(submitted=submission.submitted(folder))
