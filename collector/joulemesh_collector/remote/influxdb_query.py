@@ -1,7 +1,6 @@
-"""Asks InfluxDB for the raw points of one field, a page of time after the other."""
+"""Asks InfluxDB for the raw points of one field."""
 
 import re
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import dataclass
 from urllib.parse import unquote
@@ -13,7 +12,6 @@ from joulemesh_collector.remote.influxdb import endpoint_at, refusal
 from joulemesh_proto.errors import InputError
 
 SCHEMES = {"influxdb": "http", "influxdbs": "https"}
-PAGE_S = 3600
 _TIMEOUT_S = 130
 _FORM = "SELECT FIELD FROM MEASUREMENT [WHERE CONDITION] [GROUP BY DEVICE_TAG]"
 _NAME = r'(?:\w+|"(?:[^"\\\n]|\\.)+")'
@@ -113,31 +111,28 @@ class _Chunk(msgspec.Struct):
     error: str = ""
 
 
-def points(database: Database, query: Query, start_s: int, end_s: int) -> Iterator[Points]:
-    with closing(Client(database.endpoint, _TIMEOUT_S)) as client:
-        length_s = PAGE_S
-        while start_s < end_s:
-            until_s = min(start_s + length_s, end_s)
-            times = f"time >= {start_s * 10**9} AND time < {until_s * 10**9}"
-            results = _ask(client, database, f"{query.head}{times} GROUP BY *")
-            error = next((result.error for result in results if result.error), "")
-            if "max-select-point" in error and until_s - start_s > 1:
-                length_s = (until_s - start_s) // 2
-                continue
-            if error or results[-1].partial:
-                said = database.endpoint.quoted(error) or "a part of the points"
-                raise InputError(
-                    f"{database.url} answered with {said!r}; check the database's name and --query"
-                )
-            yield from (each for result in results for each in result.series)
-            start_s = until_s
+def points(database: Database, query: Query, start_s: int, end_s: int) -> list[Points] | None:
+    """None if the server will only send less at once."""
+    times = f"time >= {start_s * 10**9} AND time < {end_s * 10**9}"
+    results = _ask(database, f"{query.head}{times} GROUP BY *")
+    error = next((result.error for result in results if result.error), "")
+    if "max-select-point" in error and end_s - start_s > 1:
+        return None
+    if error or results[-1].partial:
+        said = database.endpoint.quoted(error) or "a part of the points"
+        raise InputError(
+            f"{database.url} answered with {said!r}; check the database's name and --query"
+        )
+    return [each for result in results for each in result.series if each.values]
 
 
-def _ask(client: Client, database: Database, text: str) -> list[_Result]:
+def _ask(database: Database, text: str) -> list[_Result]:
     # Unless it is chunked, an answer may stop at the server's `max-row-limit` with no sign of it.
     parameters = {"db": database.name, "q": text, "epoch": "ns", "chunked": "true"}
     try:
-        if (answer := client.ask("/query", parameters)).status >= 300:
+        with closing(Client(database.endpoint, _TIMEOUT_S)) as client:
+            answer = client.ask("/query", parameters)
+        if answer.status >= 300:
             raise refusal(database.endpoint, answer)
         # InfluxDB 3 sends no chunk at all where there are no points.
         if answer.status == 200 and not answer.body:

@@ -1,8 +1,7 @@
-"""Asks a Prometheus server for raw samples, a page of time after the other."""
+"""Asks a Prometheus server for raw samples."""
 
 import json
 import re
-from collections.abc import Iterator
 from contextlib import closing
 from dataclasses import replace
 from typing import Self
@@ -12,7 +11,6 @@ from joulemesh_collector.remote.http import Client, Endpoint, UnavailableError
 from joulemesh_proto.errors import InputError
 
 TOKEN_VARIABLE = "JOULEMESH_PROMETHEUS_TOKEN"
-PAGE_S = 3600
 # Prometheus itself gives a query up after 2 minutes.
 _TIMEOUT_S = 130
 _OWN_PATH = re.compile(r"(/api/v1(/query(_range)?)?|/graph|/query)?/*$")
@@ -28,32 +26,22 @@ class Server(Endpoint):
         return replace(server, url=f"{parts.scheme}://{parts.netloc}{prefix}")
 
 
-def pages(
-    server: Server, selector: str, after_s: int, until_s: int
-) -> Iterator[tuple[str, int, int]]:
-    """Answers in JSON, each with the times after which and up to which its samples are its own.
+def samples(server: Server, selector: str, after_s: int, until_s: int) -> str | None:
+    """Its answer in JSON, perhaps from a second earlier; None if it will only send less at once.
 
-    They are instant queries of a range, since query_range would repeat stale samples across gaps.
+    That is an instant query of a range, since query_range would repeat stale samples across gaps.
     """
-    length_s = PAGE_S
-    while after_s < until_s:
-        end_s = min(after_s + length_s, until_s)
-        # Prometheus 2 takes in the start of a range, and 3 leaves it out, so each page asks for more.
-        query = f"{selector}[{end_s - after_s + 1}s]"
-        if answer := _ask(server, query, end_s):
-            yield answer, after_s, end_s
-            after_s = end_s
-        elif not (length_s := (end_s - after_s) // 2):
-            raise InputError(
-                f"{server.url} has more series of {selector} than it will send; narrow --query"
-            )
-
-
-def _ask(server: Server, query: str, time_s: int) -> str | None:
-    """None if that is too many samples for the server."""
-    status, text = _get(server, {"query": query, "time": time_s})
+    # Prometheus 2 takes in the start of a range, and 3 leaves it out.
+    query = f"{selector}[{until_s - after_s + 1}s]"
+    try:
+        with closing(Client(server, _TIMEOUT_S)) as client:
+            parameters = {"query": query, "time": until_s}
+            answer = client.ask("/api/v1/query", parameters, headers={"Accept-Encoding": "gzip"})
+    except UnavailableError as error:
+        raise InputError(f"{error}; check that Prometheus runs there, or narrow --query") from None
+    status, text = answer.status, answer.text
     if status == 200 and re.match(r'\s*\{\s*"(status|data)"', text):
-        return text
+        return server.without_secrets(text) if '"warnings"' in text else text
     if status in (401, 403):
         advice = (
             "check the bearer token"
@@ -69,20 +57,14 @@ def _ask(server: Server, query: str, time_s: int) -> str | None:
             f"{server.url} gave {seen} (HTTP {status}); check the URL, with its path prefix"
         ) from None
     if "too many samples" in said:
-        return None
+        if until_s - after_s > 1:
+            return None
+        raise InputError(
+            f"{server.url} has more series of {selector} than it will send; narrow --query"
+        )
     advice = (
         '--query takes a plain selector, such as metric{instance=~"n01.*"} or {"dotted.name"}'
         if status == 400
         else "try again, or narrow --query"
     )
     raise InputError(f"{server.url} answered {query} with {said!r}; {advice}")
-
-
-def _get(server: Server, parameters: dict[str, object]) -> tuple[int, str]:
-    try:
-        with closing(Client(server, _TIMEOUT_S)) as client:
-            answer = client.ask("/api/v1/query", parameters, headers={"Accept-Encoding": "gzip"})
-    except UnavailableError as error:
-        raise InputError(f"{error}; check that Prometheus runs there, or narrow --query") from None
-    text = answer.text
-    return answer.status, server.without_secrets(text) if '"warnings"' in text else text

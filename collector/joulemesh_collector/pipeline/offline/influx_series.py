@@ -1,7 +1,6 @@
 """What a site's series in InfluxDB meter: their devices by tags, and their units by names."""
 
 import math
-from collections.abc import Sequence
 from functools import partial
 from itertools import combinations
 
@@ -12,9 +11,8 @@ from joulemesh_collector.formats.power.prometheus import query_result
 from joulemesh_collector.formats.power.prometheus.query_result import Metric
 from joulemesh_collector.formats.power.table import headings
 from joulemesh_collector.formats.power.table.headings import Unit
-from joulemesh_collector.formats.power_file import PowerFile
 from joulemesh_collector.model.grouping import grouped
-from joulemesh_collector.remote.influxdb_query import Database, Query, points
+from joulemesh_collector.remote.influxdb_query import Points, Query
 from joulemesh_proto import limits
 from joulemesh_proto.channels import POWER
 from joulemesh_proto.errors import InputError
@@ -25,31 +23,19 @@ _POLLED_TAGS = ("server", "source", "agent_host")
 _DEVICE_TAGS = (*_POLLED_TAGS, "hostname", "nodename", "node", "host", "device")
 
 
-def fetch(database: Database, query: Query, spans_s: Sequence[tuple[int, int]]) -> list[Metric]:
-    pieces = []
-    for span in spans_s:
-        for each in (found for found in points(database, query, *span) if found.values):
-            tags = {key: value for key, value in each.tags.items() if value}
-            stamps, values = zip(*each.values, strict=True)
-            pieces.append(Metric(tags, np.array(stamps, np.int64), np.array(values, np.float64)))
-    by_tags = grouped(pieces, lambda piece: frozenset(piece.labels.items()))
-    return [query_result.joined(same) for same in by_tags.values()]
+def metric_of(points: Points) -> Metric:
+    tags = {key: value for key, value in points.tags.items() if value}
+    stamps, values = zip(*points.values, strict=True)
+    return Metric(tags, np.array(stamps, np.int64), np.array(values, np.float64))
 
 
-def power_file(
-    answers: Sequence[tuple[Query, list[Metric]]], source: str, unnamed: str, unit: str | None
-) -> PowerFile:
+def add(log: Contents, query: Query, metrics: list[Metric], unnamed: str, unit: str | None) -> None:
     """`unnamed` is the device of series whose tags name none."""
-    log = Contents(source)
-    for query, metrics in answers:
-        devices = grouped(metrics, partial(_device, log, query, unnamed))
-        if twice := devices.keys() & {trace.channel.device for trace in log.traces}:
-            raise InputError(
-                f"two of --query give series of {min(twice)}; keep one for each device"
-            )
-        for device, own in sorted(devices.items()):
-            _add_device(log, query, device, own, unit)
-    return log.power_file()
+    devices = grouped(metrics, partial(_device, log, query, unnamed))
+    if twice := devices.keys() & {trace.channel.device for trace in log.traces}:
+        raise InputError(f"two of --query give series of {min(twice)}; keep one for each device")
+    for device, own in sorted(devices.items()):
+        _add_device(log, query, device, own, unit)
 
 
 def _device(log: Contents, query: Query, unnamed: str, metric: Metric) -> str:

@@ -1,26 +1,29 @@
 """Fetches the power of a run's windows from a Prometheus or InfluxDB server."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
-from itertools import product
+from functools import partial
+from typing import TypeVar
 
 from joulemesh_collector.formats.power import prometheus
 from joulemesh_collector.formats.power.contents import Contents
 from joulemesh_collector.formats.power.prometheus import metric_meters, query_result
-from joulemesh_collector.formats.power.prometheus.query_result import Metric, Result
+from joulemesh_collector.formats.power.prometheus.query_result import Metric
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.run import Window, iso_time
 from joulemesh_collector.model.windows import merged
 from joulemesh_collector.pipeline.offline import influx_series, power_files
-from joulemesh_collector.remote.influxdb_query import Database, Query, is_query
-from joulemesh_collector.remote.prometheus import Server, pages
+from joulemesh_collector.remote.influxdb_query import Database, Query, is_query, points
+from joulemesh_collector.remote.prometheus import Server, samples
 from joulemesh_proto import exporters, nodeset
 from joulemesh_proto.errors import InputError
 
 MARGIN_S = 300
 """Around each window, so that its edges lie between samples even if scrapes are slow."""
+_PAGE_S = 3600
 _NS = 10**9
+Page = TypeVar("Page")
 
 
 def read(
@@ -51,26 +54,51 @@ def read(
 def _of_influxdb(
     database: Database, texts: list[str], spans: list[tuple[int, int]], named: str, unit: str | None
 ) -> PowerFile:
-    answers = []
+    log = Contents(database.url)
     for text, query in [(text, Query.parse(text)) for text in texts]:
-        if not (metrics := influx_series.fetch(database, query, spans)):
+        pages = _pages(partial(points, database, query), spans)
+        pieces = (influx_series.metric_of(each) for page, _, _ in pages for each in page)
+        if not (metrics := query_result.merged(pieces)):
             raise _none(database.url, "points", text, spans)
-        answers.append((query, metrics))
-    return influx_series.power_file(answers, database.url, named or "influxdb", unit)
+        influx_series.add(log, query, metrics, named or "influxdb", unit)
+    return log.power_file()
 
 
 def _of_prometheus(
     server: Server, selectors: Sequence[str], spans: list[tuple[int, int]], named: str
 ) -> PowerFile:
-    result = _fetch(server, selectors or [metric_meters.KNOWN], spans)
-    if not result.metrics:
+    log = Contents(server.url)
+
+    def fetch(selectors: Sequence[str]) -> list[Metric]:
+        return query_result.merged(
+            each.where((each.stamps_ns > after_s * _NS) & (each.stamps_ns <= until_s * _NS))
+            for selector in selectors
+            for page, after_s, until_s in _pages(partial(samples, server, selector), spans)
+            for each in query_result.from_json(page, log)
+        )
+
+    if not (metrics := fetch(selectors or [metric_meters.KNOWN])):
         raise _none(
             server.url, "samples", " or ".join(selectors) or "any known power metric", spans
         )
-    if any(metric.name == exporters.HWMON for metric in result.metrics):
-        about = _fetch(server, metric_meters.ABOUT_HWMON, spans)
-        result = Result(result.metrics + about.metrics, result.warnings + about.warnings)
-    return prometheus.power_file(Contents(server.url), result, named or "prometheus")
+    if any(metric.name == exporters.HWMON for metric in metrics):
+        metrics += fetch(metric_meters.ABOUT_HWMON)
+    return prometheus.power_file(log, metrics, named or "prometheus")
+
+
+def _pages(
+    ask: Callable[[int, int], Page | None], spans: list[tuple[int, int]]
+) -> Iterator[tuple[Page, int, int]]:
+    """Each answer with its first and last second. Where there is none, half as much is asked."""
+    for start_s, end_s in spans:
+        at_s, length_s = start_s, _PAGE_S
+        while at_s < end_s:
+            until_s = min(at_s + length_s, end_s)
+            if (page := ask(at_s, until_s)) is None:
+                length_s = (until_s - at_s) // 2
+            else:
+                yield page, at_s, until_s
+                at_s = until_s
 
 
 def _none(url: str, what: str, query: str, spans: list[tuple[int, int]]) -> InputError:
@@ -78,17 +106,3 @@ def _none(url: str, what: str, query: str, spans: list[tuple[int, int]]) -> Inpu
         f"{url} has no {what} of {query} from {iso_time(spans[0][0] * _NS)} to"
         f" {iso_time(spans[-1][1] * _NS)}; check --query, the times and how long the server keeps {what}"
     )
-
-
-def _fetch(server: Server, selectors: Sequence[str], spans: list[tuple[int, int]]) -> Result:
-    metrics: list[Metric] = []
-    warnings: list[str] = []
-    for selector, span in product(selectors, spans):
-        for answer, after_s, until_s in pages(server, selector, *span):
-            result = query_result.from_json(answer, server.url)
-            warnings += result.warnings
-            for each in result.metrics:
-                metrics.append(
-                    each.where((each.stamps_ns > after_s * _NS) & (each.stamps_ns <= until_s * _NS))
-                )
-    return Result(query_result.merged(metrics), warnings)

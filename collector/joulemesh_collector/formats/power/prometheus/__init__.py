@@ -18,7 +18,6 @@ from joulemesh_collector.formats.power.prometheus.query_result import (
     PROMTOOL_HEAD,
     RAW_QUERY,
     Metric,
-    Result,
 )
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_proto import nodeset
@@ -52,38 +51,34 @@ def recognizes(head: str) -> bool:
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
     log = Contents(path)
     if _is_json(content):
-        result = query_result.from_json(content, log.source)
+        metrics = query_result.from_json(content, log)
     elif _SCRAPE.search(content):
         raise log.error(f"is an exporter's page, which shows one moment; {RAW_QUERY}")
     else:
-        result = query_result.from_promtool(content, log.source)
-    if not result.metrics:
+        metrics = query_result.from_promtool(content, log)
+    if not metrics:
         raise log.error("holds no series; check the query's metric and its time range")
-    if all(len(metric.values) == 1 for metric in result.metrics):
+    if all(len(metric.values) == 1 for metric in metrics):
         raise log.error(f"has one sample of each series; {RAW_QUERY}")
-    _note_stale(log, result.metrics)
-    return power_file(log, result, options.device)
+    _note_stale(log, metrics)
+    return power_file(log, metrics, options.device)
 
 
-def power_file(log: Contents, result: Result, device: str) -> PowerFile:
+def power_file(log: Contents, metrics: list[Metric], device: str) -> PowerFile:
     """`device` is for series whose labels name none."""
     exporters, findings = {}, []
-    for name, metrics in _by_device(result.metrics, device).items():
-        if (meters := DeviceMeters(name, metrics, log.source)).traces:
-            exporters[name] = frozenset(each for each in map(exporter, metrics) if each is not None)
+    for name, own in _by_device(metrics, device).items():
+        if (meters := DeviceMeters(name, own, log.source)).traces:
+            exporters[name] = frozenset(each for each in map(exporter, own) if each is not None)
             log.traces += meters.traces
             findings += meters.findings
     if not exporters:
-        names = ", ".join(sorted({metric.name for metric in result.metrics})[:5])
+        names = ", ".join(sorted({metric.name for metric in metrics})[:5])
         raise log.error(
             f"has no series of a device's power or energy, only {names}; query a metric whose name"
             " has its unit, such as _watts or _joules_total"
         )
     _check_matched(log, exporters)
-    for warning in result.warnings:
-        log.warn(
-            "query_warning", f"came with the warning {warning[:200]!r}. Samples may be missing."
-        )
     log.findings += findings
     return log.power_file()
 

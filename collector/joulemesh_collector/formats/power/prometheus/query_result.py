@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from joulemesh_collector.formats.power.contents import Contents
 from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.trace import Floats, Stamps
 from joulemesh_proto.errors import InputError
@@ -35,13 +36,6 @@ class Metric:
 
     def where(self, keep: Any) -> "Metric":
         return Metric(self.labels, self.stamps_ns[keep], self.values[keep])
-
-
-@dataclass(frozen=True)
-class Result:
-    metrics: list[Metric]
-    warnings: list[str]
-    """The server's own, as when a part of its storage did not answer."""
 
 
 def joined(pieces: list[Metric]) -> Metric:
@@ -72,32 +66,29 @@ def _one_or_all(pieces: list[Metric]) -> list[Metric]:
     return [one]
 
 
-def from_json(content: str, source: str) -> Result:
+def from_json(content: str, log: Contents) -> list[Metric]:
     """Of one answer, or of several that were written one after the other."""
     metrics: list[Metric] = []
-    warnings: list[str] = []
     try:
         for document in _documents(content):
-            if isinstance(document, dict):
-                warnings += map(str, document.get("warnings") or ())
-            for row in _rows(document, source):
+            for row in _rows(document, log):
                 labels = {str(key): str(value) for key, value in row["metric"].items()}
                 samples = [row["value"]] if "value" in row else row.get("values", [])
                 metrics.append(_metric(labels, samples))
     except json.JSONDecodeError as error:
-        raise InputError(
-            f"{source}, line {error.lineno}: the JSON is cut off or damaged ({error.msg}); run the"
+        raise log.error(
+            f"line {error.lineno}: the JSON is cut off or damaged ({error.msg}); run the"
             " query again"
         ) from None
     except (AttributeError, LookupError, OverflowError, RecursionError, TypeError, ValueError):
-        raise InputError(
-            f"{source} is not laid out like Prometheus's answer, with pairs of Unix seconds and"
+        raise log.error(
+            "is not laid out like Prometheus's answer, with pairs of Unix seconds and"
             f" value under `values`; {RAW_QUERY}"
         ) from None
-    return Result(merged(metrics), warnings)
+    return merged(metrics)
 
 
-def from_promtool(content: str, source: str) -> Result:
+def from_promtool(content: str, log: Contents) -> list[Metric]:
     series: list[tuple[dict[str, str], list[tuple[str, str]]]] = []
     for number, line in enumerate(map(str.strip, content.split("\n")), 1):
         if head := PROMTOOL_HEAD.fullmatch(line):
@@ -107,14 +98,14 @@ def from_promtool(content: str, source: str) -> Result:
         if series and (sample := _PROMTOOL_SAMPLE.fullmatch(line)):
             series[-1][1].append((sample[2], sample[1]))
         elif series and line:
-            raise InputError(
-                f"{source}, line {number}: {line[:80]!r} is no sample like `215 @[1767607200]`; give"
+            raise log.error(
+                f"line {number}: {line[:80]!r} is no sample like `215 @[1767607200]`; give"
                 " the file as promtool wrote it"
             )
     try:
-        return Result(merged(_metric(*each) for each in series), [])
+        return merged(_metric(*each) for each in series)
     except ValueError as error:
-        raise InputError(f"{source}: {error}; give the file as promtool wrote it") from None
+        raise InputError(f"{log.source}: {error}; give the file as promtool wrote it") from None
 
 
 def _documents(content: str) -> Iterator[Any]:
@@ -124,15 +115,17 @@ def _documents(content: str) -> Iterator[Any]:
         yield document
 
 
-def _rows(document: Any, source: str) -> Any:
+def _rows(document: Any, log: Contents) -> Any:
     """From the whole answer, or from any level that `jq` or promtool may have cut out of it."""
     if isinstance(document, list):
         return document
     if document.get("status") == "error":
         said = " ".join(str(document.get("error")).split())[:200]
-        raise InputError(
-            f"{source} holds Prometheus's error {said!r}; mend the query and run it again"
-        )
+        raise log.error(f"holds Prometheus's error {said!r}; mend the query and run it again")
+    # Such as when a part of the server's storage did not answer.
+    for warning in document.get("warnings") or ():
+        message = f"came with the warning {str(warning)[:200]!r}. Samples may be missing."
+        log.warn("query_warning", message)
     return [document] if "metric" in document else document.get("data", document)["result"]
 
 
