@@ -141,10 +141,20 @@ def test_two_unnamed_hosts_under_one_date_are_refused(tmp_path):
         read(tmp_path, content)
 
 
-@pytest.mark.parametrize("row", ["Sys Power | {} Watts | ok", "Current Power : {} Watts"])
-def test_a_loop_over_unnamed_bmcs_is_not_averaged(tmp_path, row):
-    def logged(readings):
-        return "".join(f"{START_S + t} {row.format(watts)}\n" for t, watts in readings)
+@pytest.mark.parametrize(
+    ("head", "row"),
+    [
+        ("", "{} Sys Power | {} Watts | ok"),
+        ("", "{} Current Power : {} Watts"),
+        ("timestamp,gpu,socket_power", "{},0,{}"),
+        ("1767607200 #Entity POWER", "{} GPU 0 {}"),
+        ("", "Time,{},Watts,{}.0,Volts,230.0"),
+    ],
+    ids=["sdr", "dcmi", "amd-smi", "dcgmi", "ptdaemon"],
+)
+def test_unnamed_hosts_in_one_log_are_not_averaged(tmp_path, head, row):
+    def logged(polled):
+        return "\n".join([head, *(row.format(f"{START_S + t:.1f}", w) for t, w in polled), ""])
 
     one = [(5 * poll, 300 + poll * 7 % 20) for poll in range(30)]
     other = [(t + 0.3, watts + 50) for t, watts in one]
@@ -153,9 +163,21 @@ def test_a_loop_over_unnamed_bmcs_is_not_averaged(tmp_path, row):
         with pytest.raises(InputError, match="several hosts"):
             read(tmp_path, logged(mixed))
     as_one = read(tmp_path, logged(sorted(one + other)), table=TableOptions(series="one"))
-    assert as_one.duration_s == pytest.approx(145.3)
+    assert as_one.end == "2026-01-05T10:02:25.300Z"
     twice_a_second = [(poll // 2, 300 + poll * poll % 23) for poll in range(60)]
-    assert read(tmp_path, logged(twice_a_second)).duration_s == 29
+    assert read(tmp_path, logged(twice_a_second)).end == "2026-01-05T10:00:29.000Z"
+
+
+def test_polls_that_a_pipe_held_back_are_one_meters(tmp_path):
+    held = (f"{START_S + t // 8 * 8}.{t % 8:05} GPU 0 {300 + t * t % 23}\n" for t in range(240))
+    assert read(tmp_path, f"{START_S} #Entity POWER\n{''.join(held)}").duration_s > 230
+
+
+@pytest.mark.parametrize("kept", range(1, 17))
+def test_a_logger_that_was_killed_within_a_row_may_start_again(tmp_path, kept):
+    lines = ["timestamp,gpu,socket_power\n", *(f"{START_S + t},0,300\n" for t in range(11))]
+    content = "".join([*lines[:6], lines[6][:kept], lines[0], *lines[7:]])
+    assert total_j(tmp_path, content) == pytest.approx(3000)
 
 
 def test_zeus_counts_its_outermost_windows_and_not_the_pauses(tmp_path):

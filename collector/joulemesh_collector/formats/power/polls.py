@@ -7,6 +7,7 @@ from joulemesh_collector.formats.power_file import FileOptions
 from joulemesh_collector.model.trace import Floats, Stamps, Trace
 
 _SECOND_NS = 10**9
+_BUFFERED_NS = 10**6
 _MOST_METERS = 64
 
 
@@ -20,22 +21,32 @@ def are_mixed(ns: Stamps, watts: Floats) -> bool:
     return again or (renewed and several(ns, watts) != 1)
 
 
-def check_one_bmc(log: Contents, options: FileOptions, trace: Trace) -> None:
-    """A loop over hosts that does not name them would pass as one host's, and be averaged."""
-    ns, watts = trace.stamps_ns, trace.values
+def check_one_meter(log: Contents, options: FileOptions, trace: Trace) -> None:
+    """Refuses a log of several hosts that does not name them, since they would be averaged."""
+    ns, values, channel = trace.stamps_ns, trace.values, trace.channel
     if len(ns) < 2 or options.table.series == "one":
         return
-    # With `date +%s`, one BMC's fast polls share stamps too. Only their values can tell.
-    seconds = np.diff(ns) / _SECOND_NS
-    if np.isin(seconds, (0, 1)).mean() > 0.9 and seconds.min() == 0 < seconds.max():
-        mixed = 1 < cycle(watts[:50_000]) < 1 / seconds.mean() + 0.5
+    steps = np.diff(ns)
+    together = (steps >= 0) & (steps < _BUFFERED_NS)
+    by_second = np.isin(steps, (0, _SECOND_NS)).mean() > 0.9 and steps.min() == 0 < steps.max()
+    # One meter's polls share a time too, if that is cut to the second or a pipe held them back.
+    if by_second or (together & (steps > 0)).mean() > 0.5:
+        rows_per_time = len(ns) / (len(ns) - np.count_nonzero(together))
+        mixed = 1 < cycle(values[:50_000], closer=2) < rows_per_time + 0.5
     else:
-        mixed = are_mixed(ns, watts)
+        mixed = are_mixed(ns, values)
     if mixed:
         raise log.error(
-            f"covers the same time more than once for {trace.channel.device}. If it is of several"
-            " hosts, begin each line with `HOST: `. If it is one host's, give --series one"
+            f"has {channel.name} of {channel.device} more than once for the same time. If that is of"
+            " several hosts, give each as a file, or begin each line with `HOST: `. If it is of one,"
+            " give --series one"
         )
+    if 4 * np.count_nonzero((steps == 0) & (np.diff(values) != 0)) > len(steps):
+        message = (
+            f"has several readings of {channel.name} with one stamp, which are"
+            " averaged. If they are of several hosts, give each host a file of its own."
+        )
+        log.warn("stamps_repeat", message, channel.device)
 
 
 def in_order(ns: Stamps, values: Floats) -> tuple[Stamps, Floats, bool]:

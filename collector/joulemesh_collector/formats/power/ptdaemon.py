@@ -11,6 +11,7 @@ import numpy as np
 
 from joulemesh_collector.formats import dates, stamps, text
 from joulemesh_collector.formats.json_documents import as_float
+from joulemesh_collector.formats.power import polls
 from joulemesh_collector.formats.power.contents import Contents, channel
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.trace import Floats, Stamps
@@ -55,7 +56,10 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
     log = readings(content, path, options.date_order)
     zone = options.zone_of(options.device)
     placed = log.clock_ns if log.zoned else stamps.placed(log.clock_ns, zone, path)
-    return log.placed_at(placed, options.device, path)
+    file = log.placed_at(placed, options.device, path)
+    for trace in file.traces:
+        polls.check_one_meter(Contents(path), options, trace)
+    return file
 
 
 def readings(

@@ -94,7 +94,7 @@ class _Log(Contents):
         labels = (("caveat", _DEACTIVATED), VIA_BMC) if deactivated else (VIA_BMC,)
         whole = channel(device, "ipmi", boundary="whole", labels=labels)
         self.add_trace(whole, stamps_ns, watts[timed])
-        polls.check_one_bmc(self, self._options, self.traces[-1])
+        polls.check_one_meter(self, self._options, self.traces[-1])
 
     def _time_of(self, readings: Readings, dated: Timed | None) -> Callable[[int], str]:
         """A reading's own time, or else that of the `date` line that was written for it."""

@@ -30,6 +30,8 @@ recognizes = _LAYOUT.recognizes
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
+    # Its rows name their meters, whatever their rhythm.
+    options = replace(options, table=replace(options.table, series="one"))
     log = Log(path, options, NAME, _LAYOUT.sample(content))
     found: dict[tuple[str, ...], Series] = defaultdict(Series)
     phases: dict[str, Series] = defaultdict(Series)

@@ -7,7 +7,6 @@ from pathlib import Path
 
 import numpy as np
 
-from joulemesh_collector.formats.power import polls
 from joulemesh_collector.formats.power.tools import tokens
 from joulemesh_collector.formats.power.tools.log import Log, Series
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
@@ -87,13 +86,13 @@ def _is_state(cell: str) -> bool:
 
 def _add(log: Log, host: str, found: dict[Sensor, Series]) -> list[str]:
     """Adds the sensors that give the device's power, chosen as the live source does."""
-    count = max(len(series.values) for series in found.values())
+    polls = max(len(series.values) for series in found.values())
     # A name seen twice now and then only shows that a `date` line is missing.
     sensors = [
         sensor
         for sensor, series in found.items()
         if np.isfinite(series.values).any()
-        and (sensor.repeat == 1 or 4 * len(series.values) > count)
+        and (sensor.repeat == 1 or 4 * len(series.values) > polls)
     ]
     whole = [
         chosen
@@ -132,5 +131,4 @@ def _add(log: Log, host: str, found: dict[Sensor, Series]) -> list[str]:
             watts[watts == 0] = math.nan
         place = {"boundary": boundary, "meter": "ipmi", "feed": feed if len(chosen) > 1 else ""}
         log.add(found[sensor], log.channel(host, feed, labels=(VIA_BMC,), **place))
-        polls.check_one_bmc(log, log.options, log.traces[-1])
     return [sensor.name for sensor in chosen]

@@ -15,7 +15,7 @@ from joulemesh_collector.formats.power import contents, polls
 from joulemesh_collector.formats.power.log_clock import LogClock, of_dated_lines
 from joulemesh_collector.formats.power.tools import tokens
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
-from joulemesh_collector.model.trace import Floats, Stamps
+from joulemesh_collector.model.trace import Floats, Stamps, Trace
 from joulemesh_proto.channels import Channel
 from joulemesh_proto.errors import InputError
 
@@ -106,13 +106,16 @@ class Log(contents.Contents):
         """
         stamps_ns, timed = self._stamps(series, channel.device, first_poll)
         values = np.frombuffer(series.values)[timed]
-        if missing := len(series.values) - int(np.isfinite(values).sum()):
+        read = np.isfinite(values)
+        if missing := len(series.values) - int(read.sum()):
             message = (
                 f"has no value or time for {channel.name} in {missing:,} of"
                 f" {len(series.values):,} readings. They are left out."
             )
             self.warn("bad_readings", message, channel.device)
-        self._check_one_meter(stamps_ns, values, channel)
+        self._check_one_run(stamps_ns, channel)
+        rows = slice(None) if read.all() else read
+        polls.check_one_meter(self, self.options, Trace(channel, stamps_ns[rows], values[rows]))
         if (np.diff(stamps_ns) < 0).any():
             order = np.argsort(stamps_ns, kind="stable")
             return stamps_ns[order], values[order]
@@ -147,25 +150,17 @@ class Log(contents.Contents):
         start_ns = self.options.table.origin_ns or 0
         return start_ns + step_ns * (first_poll + np.arange(len(lines))), slice(None)
 
-    def _check_one_meter(self, stamps_ns: Stamps, values: Floats, channel: Channel) -> None:
-        """Two hosts' logs in one file would pass as one meter's, and be averaged."""
+    def _check_one_run(self, stamps_ns: Stamps, channel: Channel) -> None:
+        """Two logs in one file would pass as one meter's, and be averaged."""
         steps = np.diff(stamps_ns)
         stretches = np.split(stamps_ns, np.flatnonzero(steps < -_JITTER_NS)[:1000] + 1)
         spans = sorted((each.min(), each.max()) for each in stretches if len(each))
         overlap = any(b[0] < a[1] - _JITTER_NS for a, b in pairwise(spans))
-        repeats = int(((steps == 0) & (np.abs(np.diff(values)) > 0)).sum())
-        alternate = polls.cycle(values[np.isfinite(values)][:10_000], closer=2) > 1
-        if (overlap and (steps > 0).any()) or (4 * repeats > len(steps) and alternate):
+        if overlap and (steps > 0).any():
             raise self.error(
                 f"has {channel.name} more than once for the same time, as if of several"
                 " hosts or runs; give each as a file of its own, or begin each line with `HOST: `"
             )
-        if 4 * repeats > len(steps):
-            message = (
-                f"has several readings of {channel.name} with one stamp, which are"
-                " averaged. If they are of several hosts, give each host a file of its own."
-            )
-            self.warn("stamps_repeat", message, channel.device)
 
     def finish(self, read: Collection[str], hint: str = "") -> PowerFile:
         """`read` are the log's own names for what was read."""

@@ -38,6 +38,8 @@ _PREFIX = re.compile(
 )
 _TIME_LABEL = re.compile(r"(?:time(?:stamp)?|date)?[\s|:=,;#*\[\]\"-]*", re.IGNORECASE)
 _NOISE = re.compile(r"\x1b\[[\d;?]*[A-Za-z]|[\0\r\ufeff]")
+_OF_ROW = re.compile(r"(?<![^\s,;|])\d|\d,$")
+"""A number, which more headings before a header would not have."""
 _LIST = re.compile(r"(?<=,)\[[^\"]*?\]+(?=,|$)")
 _UNITS = ("", "w", "watt", "watts", "j")
 
@@ -118,6 +120,7 @@ class Numbers:
 
 @dataclass(frozen=True, eq=False)
 class Header:
+    text: str
     names: list[str]
     keys: list[str]
     separator: str
@@ -166,7 +169,7 @@ class Layout:
         for separator in _SEPARATORS:
             names = cells(rest.replace("#", " ", 1) if "#" in rest[:12] else rest, separator)
             if self.is_header(keys := [key(name) for name in names]):
-                return Header(names, keys, separator, any(before))
+                return Header(rest, names, keys, separator, any(before))
         return None
 
     def sample(self, content: str) -> Iterator[str]:
@@ -176,14 +179,18 @@ class Layout:
         self, content: str, between: Callable[[int, str], None] = lambda number, line: None
     ) -> Iterator[Row]:
         """Those under the tool's headers. Every other line goes to `between`."""
-        header = header_line = None
+        header = None
         cut_off = -1 if content.endswith("\n") else content.count("\n") + 1
         date = time = host = None
         for number, line in _with_quoted_breaks(lines(content)):
-            if header and line == header_line:
+            before = line.removesuffix(header.text) if header else line
+            if header and before != line and (not before or _OF_ROW.search(before)):
+                # A logger that was killed leaves half a row before its successor's header.
+                if prefix(before)[2]:
+                    between(number, before)
                 header = replace(header)
             elif found := self.header(line):
-                header, header_line = found, line
+                header = found
                 time, host = header.time, header.find(self.hosts)
                 date = header.find(["date"]) if time == header.find(["time"]) else None
             elif header is None or (split := self._split(line, header, time is None)) is None:
