@@ -206,6 +206,9 @@ def read(path: Path, zone: tzinfo | None = None) -> list[Recording]:
 
 def _opened_up(file: IO[bytes], where: object) -> tuple[Recording, list[_Column], Iterator[Trace]]:
     """All but its traces, and those as they are read."""
+    # A gzip file tells its size only by being unpacked.
+    if file.seek(_MOST_FILE_BYTES) and file.read(1):
+        raise CodecError(f"it has over {_MOST_FILE_BYTES / 1e9:.0f} GB, more than any bundle")
     if (end := file.seek(0, os.SEEK_END) - _DIGEST_BYTES) < _HEAD.size:
         raise CodecError("it is cut off")
     file.seek(0)
@@ -218,7 +221,7 @@ def _opened_up(file: IO[bytes], where: object) -> tuple[Recording, list[_Column]
             f" version {VERSION}; upgrade joulemesh"
         )
     digest = hashlib.sha256()
-    for piece in _pieces(file, 0, min(end, _MOST_FILE_BYTES)):
+    for piece in _pieces(file, 0, end):
         digest.update(piece)
     if digest.digest() != file.read(_DIGEST_BYTES):
         raise CodecError("its checksum does not match, so it is cut off or was changed")

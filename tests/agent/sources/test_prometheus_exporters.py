@@ -168,7 +168,7 @@ def test_rdma_and_nfs_are_named_as_by_their_own_sources(host, link_layer):
 
     assert places(sample) == places(native)
     # The page is the same for both link layers, so it must pass as neither.
-    assert {c.label("fabric") for c in sample if c.boundary == "network"} == {"rdma"}
+    assert {c.label("fabric") for c in sample if c.boundary == "network"} == {"infiniband"}
     assert not {channel.name for channel in sample} & {channel.name for channel in native}
 
 

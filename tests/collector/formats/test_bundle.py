@@ -108,6 +108,14 @@ def test_import_gives_the_same_report(live, tmp_path):
         assert not backend.report(GetReportRequest(last_s=10)).runs[0].complete
 
 
+def test_a_file_beyond_any_bundle_is_refused_unread(live, tmp_path):
+    with (path := tmp_path / "huge.joulemesh").open("wb") as file:
+        file.write(bundle.encode(live))
+        file.truncate(1 << 40)
+    with pytest.raises(InputError, match="more than any bundle"):
+        bundle.read(path)
+
+
 def test_a_window_is_in_unix_time(tmp_path):
     shifted = replace(recording(trace(power(), lambda t: 100 + t)), wall_shift_ns=50 * 10**9)
     request = replace(saved(tmp_path, bundle.encode(shifted)), start_ns=ns(50), end_ns=ns(60))

@@ -20,7 +20,7 @@ _PORTS = {
     "tx": "node_infiniband_port_data_transmitted_bytes_total",
 }
 # The page does not tell InfiniBand from RoCE, which the kernel lists in the same folder.
-_FABRIC = (("fabric", "rdma"),)
+_FABRIC = (("fabric", "infiniband"),)
 # The exporter may be on another host, so only a device's name can tell what it is.
 _NO_SYSFS = Path(os.devnull)
 
