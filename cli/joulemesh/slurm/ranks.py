@@ -1,5 +1,6 @@
 """Makes the ranks of one Slurm step on one node measure once: the first to come does it for all."""
 
+import math
 import os
 import signal
 import time
@@ -41,20 +42,20 @@ class Ranks:
     def await_start(self) -> None:
         """Or the beginning of this rank's work would go unmeasured."""
         if shared := self.journal:
-            until_s = time.monotonic() + _START_S
-            _wait(
-                lambda: shared.state() or not meeting.has_host(shared) or time.monotonic() > until_s
-            )
+            _wait(lambda: bool(shared.state()) or not meeting.has_host(shared), _START_S)
 
     def finish(self, *, wait: bool) -> None:
         """Wait until this node's other ranks have ended their commands, or a signal ends the step."""
         if seat := self._seat:
             seat.leave()
-            _wait(lambda: not wait or meeting.adjourn(seat.journal))
-            if not meeting.adjourn(seat.journal):
+            if not _wait(lambda: meeting.adjourn(seat.journal), math.inf if wait else 0):
                 say("warning: other ranks on this node still run, and the rest of that is left out")
 
 
-def _wait(done: Callable[[], object]) -> None:
-    while not done() and not signal.sigpending() & signals.ENDING:
+def _wait(done: Callable[[], bool], limit_s: float) -> bool:
+    deadline = time.monotonic() + limit_s
+    while not done():
+        if time.monotonic() >= deadline or signal.sigpending() & signals.ENDING:
+            return False
         time.sleep(_POLL_S)
+    return True
