@@ -95,13 +95,8 @@ class Account:
     @property
     def steady_j(self) -> float:
         """What follows no meter's curve, and is spread evenly over `spans`."""
-        return self.declared_j + self._offset_j
-
-    @property
-    def _offset_j(self) -> float:
-        if not self.correction:
-            return 0.0
-        return self.device.share * self.offset_w * self.counted[0].duration_s
+        seconds = self.counted[0].duration_s if self.correction else 0.0
+        return self.declared_j + self.device.share * self.offset_w * seconds
 
     @property
     def read(self) -> bool:

@@ -47,24 +47,13 @@ def refresh_s(account: Account, spans: Sequence[Span]) -> float | None:
 def mean_power_w(account: Account, edges: Floats) -> Floats:
     """Between each two edges of one window, so that these means add up to the account's energy."""
     window = float(edges[0]), float(edges[-1])
-    return _joules(account, edges, [window]) / np.diff(edges)
-
-
-def joules_in(account: Account, windows: Sequence[Span]) -> Floats:
-    """In each window of its phase. They add up to the account's energy."""
-    joules = _joules(account, np.ravel(windows), account.spans)[::2].clip(0)
-    return np.asarray(joules * account.energy_j / (joules.sum() or 1.0))
-
-
-def _joules(account: Account, edges: Floats, phase: Sequence[Span]) -> Floats:
-    """Between each two edges, while the run had the device."""
-    there = account.spans if account.device.visits else phase
-    cuts = [edges.clip(*span) for span in there] if account.device.visits else [edges]
+    there = account.spans if account.device.visits else [window]
+    cuts = [edges.clip(*span) for span in there]
     steady_w = account.steady_j / (sum(end - start for start, end in there) or 1.0)
     totals = sum(steady_w * cut for cut in cuts)
-    for (weight, curve), cut in product(_curves(account, phase), cuts):
+    for (weight, curve), cut in product(_curves(account, [window]), cuts):
         totals += weight * curve.total_at(cut)
-    return np.diff(totals)
+    return np.diff(totals) / np.diff(edges)
 
 
 def gaps(account: Account, window: Span) -> list[Span]:

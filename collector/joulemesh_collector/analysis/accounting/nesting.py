@@ -8,6 +8,7 @@ from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.accounting.meters import COVERAGE_SLACK
 from joulemesh_collector.analysis.quality.cross_checks import margin_j
 from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import added_up, grouped
 from joulemesh_collector.model.membership import shared_containers
 from joulemesh_collector.model.run import Run
 from joulemesh_proto import nodeset
@@ -19,10 +20,7 @@ _ONE_METER = 1.1
 
 def contents(accounts: Sequence[Account]) -> dict[str | None, list[Account]]:
     """What lies directly in each device; under None, what lies in none."""
-    inside: dict[str | None, list[Account]] = defaultdict(list)
-    for account in accounts:
-        inside[account.device.within].append(account)
-    return inside
+    return grouped(accounts, lambda account: account.device.within)
 
 
 def settled(accounts: Sequence[Account]) -> list[Account]:
@@ -106,10 +104,7 @@ def of_shared_supplies(accounts: Sequence[Account]) -> Iterator[tuple[list[str],
 
 
 def by_role_j(accounts: Sequence[Account]) -> dict[str, float]:
-    total: dict[str, float] = defaultdict(float)
-    for role, sign, account in role_terms(accounts):
-        total[role] += sign * account.energy_j
-    return dict(total)
+    return added_up((role, sign * each.energy_j) for role, sign, each in role_terms(accounts))
 
 
 def role_terms(accounts: Sequence[Account]) -> list[tuple[str, int, Account]]:

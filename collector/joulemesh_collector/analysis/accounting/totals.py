@@ -1,10 +1,10 @@
 """Adds the devices' accounts up to the system's energy, and names its boundary."""
 
-from collections import defaultdict
 from collections.abc import Sequence
 
 from joulemesh_collector.analysis.accounting import gpus, nesting
 from joulemesh_collector.analysis.accounting.account import Account
+from joulemesh_collector.model.grouping import added_up
 from joulemesh_collector.model.report import Energy, Side
 from joulemesh_proto.channels import UNSTATED
 
@@ -34,16 +34,8 @@ def system_energy(accounts: Sequence[Account], own_gpus: Sequence[str]) -> Energ
         declared_j=sum(account.declared_j for account in metered),
         own_gpus_j=gpus.own_j(accounts, own_gpus),
         by_role_j=nesting.by_role_j(accounts),
-        by_part_j=_by_part(accounts),
+        by_part_j=added_up(each for a in accounts for each in a.by_part_j().items()),
     )
-
-
-def _by_part(accounts: Sequence[Account]) -> dict[str, float]:
-    totals: dict[str, float] = defaultdict(float)
-    for account in accounts:
-        for boundary, joules in account.by_part_j().items():
-            totals[boundary] += joules
-    return dict(totals)
 
 
 def _side(accounts: Sequence[Account]) -> Side:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from joulemesh_collector.analysis.accounting.meters import Meter, best
 from joulemesh_collector.analysis.uncertainty.accuracy import accuracy_of
-from joulemesh_collector.model.finding import Finding, Severity
+from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.system import DeviceSpec
 
 _ENOUGH_COVERAGE = 0.8
@@ -44,15 +44,11 @@ def judge(
                 f" {parts_j:,.0f} J of the parts inside it, so it is not counted. It may leave the GPUs"
                 " out, read one supply of several, or be too slow for so short a run."
             )
-            _say(verdict, "below_parts", "error", message, spec)
+            verdict.findings.append(Finding("below_parts", "error", message, spec.name))
     _compare_whole(verdict, spec)
     for meter in (*verdict.sound, *used):
         _compare_views(verdict, meter, spec)
     return verdict
-
-
-def _say(verdict: Verdict, code: str, severity: Severity, message: str, spec: DeviceSpec) -> None:
-    verdict.findings.append(Finding(code, severity, message, spec.name))
 
 
 def _compare_whole(verdict: Verdict, spec: DeviceSpec) -> None:
@@ -71,13 +67,13 @@ def _compare_whole(verdict: Verdict, spec: DeviceSpec) -> None:
             verdict.sound.remove(lead)
             verdict.disputed_j[other] = other.energy_j - lead.energy_j
             message = f"{both} The lower one is not counted: it may lack an outlet or a supply."
-            _say(verdict, "meters_disagree", "warning", message, spec)
+            verdict.findings.append(Finding("meters_disagree", "warning", message, spec.name))
             rivals = others
             continue
         if lead.energy_j - other.energy_j > allowed_j + _losses_j(lead, other):
             verdict.disputed_j[lead] = lead.energy_j - other.energy_j
             message = f"{both} The higher one is counted; check that it feeds nothing else."
-            _say(verdict, "meters_disagree", "warning", message, spec)
+            verdict.findings.append(Finding("meters_disagree", "warning", message, spec.name))
         return
 
 
@@ -106,4 +102,4 @@ def _compare_views(verdict: Verdict, meter: Meter, spec: DeviceSpec) -> None:
                 f" {counter.integral.amount:,.0f} J, but its own power adds up to"
                 f" {power.integral.amount:,.0f} J. {outcome}"
             )
-            _say(verdict, "counter_mismatch", "warning", message, spec)
+            verdict.findings.append(Finding("counter_mismatch", "warning", message, spec.name))

@@ -10,10 +10,11 @@ import numpy as np
 from joulemesh_collector.analysis import rules
 from joulemesh_collector.analysis.accounting import gpus, nesting, pods
 from joulemesh_collector.analysis.accounting.account import Account, Device, account
-from joulemesh_collector.analysis.accounting.counted_power import joules_in, spans_of, whole_span
+from joulemesh_collector.analysis.accounting.counted_power import spans_of, whole_span
 from joulemesh_collector.analysis.accounting.peak import Peak
 from joulemesh_collector.analysis.accounting.work import Work
 from joulemesh_collector.analysis.attribution.split import Part
+from joulemesh_collector.analysis.attribution.stretches import device_j
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.quality import coverage, health, phase_coverage
 from joulemesh_collector.analysis.quality.sensor_faults import checked
@@ -84,7 +85,7 @@ class PhaseTally:
                 self.device_budgets[each.device.name] = own
             counting, own_j = [each for each in accounts if each.counts], dict[str, Floats]()
             for each in counting if len(self.spans) > 1 else ():
-                self.window_j += joules_in(each, self.spans) if each.metered else 0
+                self.window_j += each.device.share * device_j(each, np.ravel(self.spans))[0, ::2]
             if self.split:
                 self.split.add(accounts)
                 if self._edges is not None:

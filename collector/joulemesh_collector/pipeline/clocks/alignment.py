@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from operator import add
 
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.run import Run
+from joulemesh_collector.model.run import Run, Window
 from joulemesh_collector.model.trace import DeviceClock
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.query.delivery import Supplier
@@ -16,8 +16,13 @@ def clocks_and_findings(
     live: list[Supplier], run: Run, placer: Placer
 ) -> tuple[dict[str, DeviceClock], list[Finding]]:
     edges = sorted({edge for phase in run.phases for window in phase.windows for edge in window})
-    described = [(each, _describe(each, edges, placer)) for each in _present(live, run)]
+    described = _described(live, edges, placer)
     return _device_clocks(described), _findings(described, run, placer)
+
+
+def bounds_s(live: list[Supplier], window: Window, placer: Placer) -> dict[str, float | None]:
+    clocks = _device_clocks(_described(live, list(window), placer))
+    return {name: clock.bound_s for name, clock in clocks.items()}
 
 
 def _device_clocks(described: _Described) -> dict[str, DeviceClock]:
@@ -50,12 +55,12 @@ def _findings(described: _Described, run: Run, placer: Placer) -> list[Finding]:
     return found
 
 
-def _present(live: list[Supplier], run: Run) -> list[Supplier]:
-    """Of each agent, the lives that overlap the run, or if none does, those next to it."""
-    start, end = run.span
-    during = {s.stream.key: s for s in live if s.first_ns <= end and s.last_ns >= start}
+def _described(live: list[Supplier], edges: list[int], placer: Placer) -> _Described:
+    """Of each agent, the lives that overlap the edges' span, or if none does, those next to it."""
+    during = {s.stream.key: s for s in live if s.first_ns <= edges[-1] and s.last_ns >= edges[0]}
     agents = {supplier.stream.origin.agent for supplier in during.values()}
-    return [s for s in live if s.stream.key in during or s.stream.origin.agent not in agents]
+    present = (s for s in live if s.stream.key in during or s.stream.origin.agent not in agents)
+    return [(each, _describe(each, edges, placer)) for each in present]
 
 
 def _describe(supplier: Supplier, edges: list[int], placer: Placer) -> DeviceClock:

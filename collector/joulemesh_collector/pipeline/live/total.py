@@ -1,8 +1,6 @@
 """The cluster's power as one figure, with all that it leaves out."""
 
-from collections import defaultdict
-
-from joulemesh_collector.model.grouping import grouped
+from joulemesh_collector.model.grouping import added_up, grouped
 from joulemesh_collector.model.live import AgentState, DevicePower, Missing, Reason, Total
 from joulemesh_collector.model.membership import Tree
 from joulemesh_collector.pipeline.live.agents import Fronts
@@ -14,9 +12,7 @@ def total(power: list[DevicePower], agents: list[AgentState], tree: Tree, fronts
     known = tree.innermost(fronts.named)
     held = {name for each in counted for name in tree.leaves(each.of.device)}
     missing = grouped(sorted(known - held), lambda name: _reason(name, tree, fronts))
-    by_role_w: dict[str, float] = defaultdict(float)
-    for each in counted:
-        by_role_w[each.of.role] += each.power_w
+    by_role_w = added_up((each.of.role, each.power_w) for each in counted)
     in_part = [each.of.device for each in counted if not each.whole]
     estimated = [each.of.device for each in counted if each.coverage < 0.999]
     refused = [agent.name for agent in agents if agent.second_refused]
@@ -27,7 +23,7 @@ def total(power: list[DevicePower], agents: list[AgentState], tree: Tree, fronts
         age_s=max((each.age_s for each in counted), default=None),
         devices=len(held),
         known_devices=len(known),
-        by_role_w=dict(by_role_w),
+        by_role_w=by_role_w,
         missing=[Missing(why, len(names), nodeset.fold(names)) for why, names in missing.items()],
         metered_in_part=nodeset.fold(in_part),
         partly_estimated=nodeset.fold(estimated),

@@ -12,6 +12,7 @@ from joulemesh_collector.pipeline.clocks.stream_clock import StreamClock
 from joulemesh_collector.store.interface import Loss, Store, Stream
 from joulemesh_proto import nodeset
 from joulemesh_proto.v1 import readings_pb2
+from joulemesh_proto.v1.ingest_pb2 import TIMEBASE_BOOT
 
 _RETIRED_NS = 3600 * 10**9
 """An agent that was silent this long before a run is not waited for, if another reads its device."""
@@ -34,6 +35,10 @@ class Supplier:
     """Its agent has started again since, so it will get no more batches."""
     retired: bool = False
     """Its agent was gone long before the run, or came after it, and others read its devices."""
+
+    @property
+    def live(self) -> bool:
+        return self.stream.origin.timebase == TIMEBASE_BOOT
 
 
 def suppliers(

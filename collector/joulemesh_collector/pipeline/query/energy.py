@@ -10,6 +10,7 @@ from joulemesh_collector.analysis.report.devices import device_of, sound_account
 from joulemesh_collector.model.membership import Member, families
 from joulemesh_collector.model.run import Window, seconds_since
 from joulemesh_collector.model.trace import Trace
+from joulemesh_collector.pipeline.clocks import alignment
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.query import delivery, rollups
 from joulemesh_collector.pipeline.query.delivery import Supplier
@@ -18,7 +19,6 @@ from joulemesh_collector.store.interface import Store
 from joulemesh_proto import layouts
 from joulemesh_proto.channels import Role
 from joulemesh_proto.errors import InputError
-from joulemesh_proto.v1.ingest_pb2 import TIMEBASE_BOOT
 
 LARGE_READINGS = 5_000_000
 """A window with more is read from rollups, where those do."""
@@ -47,27 +47,12 @@ def energy(
     readers = [Reader(store, supplier, window) for supplier in found]
     readings = Readings(readers, members, window, [[e] for e in pairwise(edges_ns)], parts=parts)
     span, read_as = (0.0, (window[1] - window[0]) / 1e9), roles(found)
-    bounds_s = _clock_bounds_s(found, window)
+    bounds_s = alignment.bounds_s([each for each in found if each.live], window, placer)
     for names in families(members):
         family = [device_of(members[n], read_as.get(n), readings.of(n), window[0]) for n in names]
         for device in family:
             device.clock_bound_s = bounds_s.get(device.name)
         yield sound_accounts(family, span, [span])
-
-
-def _clock_bounds_s(found: Sequence[Supplier], window: Window) -> dict[str, float]:
-    """Of the devices whose agents' clocks are all known."""
-    each_s: dict[str, list[float | None]] = defaultdict(list)
-    for supplier in found:
-        clock, origin = supplier.clock, supplier.stream.origin
-        lived = (min(max(edge, supplier.first_ns), supplier.last_ns) for edge in window)
-        if origin.run_id:
-            own = [0.0 if origin.timebase == TIMEBASE_BOOT else None]
-        else:
-            own = [clock.bound_s(clock.to_stamp(edge)) for edge in lived]
-        for name in supplier.devices:
-            each_s[name] += own
-    return {n: max(filter(None, s), default=0.0) for n, s in each_s.items() if None not in s}
 
 
 class Readings:

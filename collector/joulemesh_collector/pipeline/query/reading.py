@@ -68,8 +68,7 @@ class Reader:
         stored: dict[int, list[bytes]] = defaultdict(list)
         for key, each in outline.rollups:
             stored[key].append(each)
-        if not stored.keys() <= self.layouts.keys():
-            self.reload_layouts()
+        self._know(stored)
         tables, own_ns = self.blocks(outline.batches), self.supplier.clock.to_stamps(edges_ns)
         self._all_rolled = not any(
             self.layouts[key].channels for key in tables.keys() - stored.keys()
@@ -91,7 +90,9 @@ class Reader:
         """What is not among the series that each layout's rollups gave."""
         stream, devices = self.supplier.stream, set(self.supplier.devices)
         done = {key for key, series in made.items() if None not in series}
-        batches = list(self._store.batches(stream.key, *self.loaded_span)) or self.last_batch()
+        batches = list(self._store.batches(stream.key, *self.loaded_span))
+        # A silent agent's last batch still tells which feeds are missing.
+        batches = batches or list(filter(None, [self._store.last_batch(stream.key)]))
         needed = [each for each in batches if not (each.chunk and each.blocks[0].layout_id in done)]
         if self.end_ns - self.start_ns > _LONG_NS and any(each.means for each in needed):
             rest = [each for each in needed if not each.thinned]
@@ -143,18 +144,14 @@ class Reader:
                 self.note_damage(batch, error)
         return found
 
-    def last_batch(self) -> list[ingest_pb2.Batch]:
-        """A silent agent's last batch still tells which feeds are missing."""
-        return list(filter(None, [self._store.last_batch(self.supplier.stream.key)]))
-
-    def reload_layouts(self) -> None:
+    def _know(self, keys: Iterable[int]) -> None:
         """Readings may have come with a new layout just now."""
-        self.layouts = {each.id: each for each in self._store.layouts(self.supplier.stream.key)}
+        if not self.layouts.keys() >= set(keys):
+            self.layouts = {each.id: each for each in self._store.layouts(self.supplier.stream.key)}
 
     def blocks(self, batches: list[ingest_pb2.Batch]) -> dict[int, list[columns.Table]]:
         """By layout. What is damaged, or tells of a problem, is noted."""
-        if any(block.layout_id not in self.layouts for batch in batches for block in batch.blocks):
-            self.reload_layouts()
+        self._know(block.layout_id for batch in batches for block in batch.blocks)
         blocks: dict[int, list[columns.Table]] = defaultdict(list)
         for batch, block, table in columns.pieces(batches, self.layouts, self.note_damage):
             blocks[block.layout_id].append(table)

@@ -14,7 +14,7 @@ from joulemesh_collector.model.report import Report, RunReport
 from joulemesh_collector.model.run import Run
 from joulemesh_collector.model.system import System, system_from_json
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
-from joulemesh_collector.pipeline.query import requested, result_basis, stored
+from joulemesh_collector.pipeline.query import delivery, requested, result_basis, stored
 from joulemesh_collector.pipeline.query.result_basis import Basis
 from joulemesh_collector.pipeline.runs import sharing
 from joulemesh_collector.pipeline.storage.horizon import Horizon, run_is_kept
@@ -33,8 +33,11 @@ def awaited_devices(store: Store, request: GetReportRequest, now_ns: int) -> lis
     return [
         name
         for run, placer in requested.runs(store, request, now_ns)
-        if not (_as_stored(request) and _current(store, run, placer, now_ns))
-        for name in stored.awaited(store, run, placer)
+        if not (
+            placer.own_streams or (_as_stored(request) and _current(store, run, placer, now_ns))
+        )
+        for found in [delivery.suppliers(store, run.members(), run.span, placer)]
+        for name in delivery.awaited(store, run, found)
     ]
 
 

@@ -21,13 +21,7 @@ from joulemesh_collector.pipeline.query import delivery, energy, pruned, request
 from joulemesh_collector.pipeline.query.reading import Reader
 from joulemesh_collector.pipeline.runs import importing, refusals, sharing
 from joulemesh_collector.store.interface import Store
-from joulemesh_proto.v1 import ingest_pb2, runs_pb2
-
-
-def awaited(store: Store, run: Run, placer: Placer) -> list[str]:
-    if placer.own_streams:
-        return []
-    return delivery.awaited(store, run, delivery.suppliers(store, run.members(), run.span, placer))
+from joulemesh_proto.v1 import runs_pb2
 
 
 def report(
@@ -59,7 +53,7 @@ class Loading:
         self._store, self._placer = store, placer
         self.suppliers = known = delivery.suppliers(store, run.members(), run.span, placer)
         self.found = found = [supplier for supplier in known if not supplier.retired]
-        live = [s for s in found if s.stream.origin.timebase == ingest_pb2.TIMEBASE_BOOT]
+        live = [s for s in found if s.live]
         self.imported = bool(placer.own_streams) and not live
         self._shortfalls = [] if self.imported else delivery.shortfalls(store, run, found)
         clocks, notes = alignment.clocks_and_findings(live, run, placer)
