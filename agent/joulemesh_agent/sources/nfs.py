@@ -59,7 +59,7 @@ class NfsSource(Source[NfsConfig]):
                 before = _Known(object(), mount.export, 0)
             known[block] = before._replace(age_s=max(mount.age_s, before.age_s))
             # An old superblock, kept by another namespace, brings its history when it is mounted.
-            fresh = mount.age_s <= now - self._read_at + 1
+            fresh = mount.counts != UNREAD and mount.age_s <= now - self._read_at + 1
             streams[before.key] = Stream(before.export, mount.counts, _LABELS, fresh)
         self._known, self._read_at = known, now
         if not (sample := self._traffic.update(streams)):

@@ -67,14 +67,18 @@ class _Total:
     seen_s: float = 0.0
     value: float | None = None
     last: dict[Hashable, float] = field(default_factory=dict)
+    earlier: dict[Hashable, float] = field(default_factory=dict)
+    """The last counts of streams that may come back with them."""
 
     def add(self, streams: Streams, direction: str) -> float | None:
+        for key, stream in streams.items():
+            if stream.fresh or self.value is None:
+                self.last.setdefault(key, self.earlier.get(key, 0))
         counts = {key: n for key, s in streams.items() if (n := s.counts[direction]) is not None}
         if len(counts) < len(streams):
             return None
-        first = self.value is None
         for key, now in counts.items():
-            before = self.last.get(key, 0 if first or streams[key].fresh else now)
+            before = self.last.get(key, now)
             # A fall means a count that began again: it was cleared, or wrapped at 32 bits.
             self.value = (self.value or 0) + (now - before if now >= before else now)
         self.last = counts
@@ -86,8 +90,7 @@ class Traffic:
 
     def __init__(self, device: str, prefix: str, boundary: str) -> None:
         self._place = device, prefix, boundary
-        # An unmounted file system moves nothing, which is a reading.
-        self._reads_when_gone = boundary == "filesystem"
+        self._of_file_systems = boundary == "filesystem"
         self._totals: dict[tuple[str, str], _Total] = {}
 
     def update(self, streams: Streams) -> Sample:
@@ -103,7 +106,12 @@ class Traffic:
             own = members[part, direction]
             if now_s - total.seen_s >= _REMEMBERED_S:
                 del self._totals[part, direction]
-            elif own or self._reads_when_gone:
+            elif self._of_file_systems:
+                # An unmounted one moves nothing, which is a reading.
+                sample[total.channel] = total.add(own, direction)
+            elif own:
+                # The kernel's list can skip a drive's path while another device is removed.
+                total.earlier |= total.last
                 sample[total.channel] = total.add(own, direction)
             else:
                 # What a stream counts for another part meanwhile must not be added again.

@@ -109,6 +109,27 @@ def test_nvme_paths_come_and_go_without_a_jump(make, tmp_path):
         assert sectors_read(source) == {"nvme0n1": total}
 
 
+@pytest.mark.parametrize(
+    ("between", "after", "total"),
+    [
+        pytest.param({"nvme0c0n1": 11}, {"nvme0c1n1": 9002}, 9014, id="skipped by the kernel"),
+        pytest.param({"nvme0c0n1": 11}, {"nvme0c1n1": 2}, 9014, id="made anew"),
+        pytest.param(
+            {"nvme0c0n1": "?", "nvme0c1n1": 9000, "nvme0c2n1": 1},
+            {"nvme0c1n1": 9000, "nvme0c2n1": 5},
+            9017,
+            id="new while another is garbled",
+        ),
+    ],
+)
+def test_a_path_adds_what_it_moved_and_not_its_history(make, tmp_path, between, after, total):
+    source = make()
+    for rows in ({"nvme0c0n1": 10, "nvme0c1n1": 9000}, between, {"nvme0c0n1": 12} | after):
+        diskstats(tmp_path, rows)
+        sectors = sectors_read(source)
+    assert sectors == {"nvme0n1": total}
+
+
 def test_scsi_paths_are_one_drive_under_the_name_of_their_map(make, tmp_path):
     diskstats(tmp_path, {"sda": 10, "sdb": 20, "sdc": 7, "dm-0": 30, "dm-1": 7})
     holders = {"sda/holders/dm-0": "", "sdb/holders/dm-0": "", "sdc/holders/dm-1": ""}
