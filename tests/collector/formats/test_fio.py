@@ -153,3 +153,9 @@ def test_a_report_with_no_time_is_placed_by_its_start(tmp_path):
     (recording,) = load(FileRequest(path=path, start_ns=T0 * MS))
     assert windows(recording.run.performance) == [(0, 20_000)]
     assert recording.run.performance.work == {"bytes": 4096}
+
+
+def test_a_copy_of_a_log_is_no_further_run(tmp_path):
+    for name, stamp in {"a copy": T0, "a": T0, "b": T0 + 1}.items():
+        (tmp_path / f"{name}.json").write_text(report([job(read=(10**9, 10_000))], stamp))
+    assert [each.run.name for each in load(FileRequest(tmp_path))] == ["a", "b"]

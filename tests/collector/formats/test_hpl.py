@@ -103,3 +103,8 @@ def test_nvidias_mxp_has_only_a_rate(runs):
 def test_refusals(runs, content, message):
     with pytest.raises(InputError, match=message):
         runs(content)
+
+
+def test_a_jobs_captured_output_repeats_no_test(runs, tmp_path):
+    (tmp_path / "slurm-1.out").write_text(f"starting\n{HPL}")
+    assert [run.name for run in runs(HPL)] == ["HPL/1", "HPL/2"]

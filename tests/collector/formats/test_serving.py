@@ -92,6 +92,13 @@ def loaded(path, **options):
     return [each.run for each in load(FileRequest(path, **options))]
 
 
+def test_an_earlier_copy_of_appended_results_repeats_none(tmp_path):
+    lines = [json.dumps(VLLM | {"date": f"20250601-120{minute}00"}) for minute in (0, 2)]
+    (tmp_path / "bench.json").write_text("\n".join(lines))
+    (tmp_path / "bench.json.bak").write_text(lines[0])
+    assert [run.name for run in loaded(tmp_path)] == ["bench/1", "bench/2"]
+
+
 @pytest.mark.parametrize("name", ["", "profile_export_aiperf.json", "phase_manifest.json"])
 def test_aiperf_as_it_wrote_it_in_berlin(name):
     (run,) = loaded(shared_data("benchmarks", "aiperf", name), zones={"": UTC})

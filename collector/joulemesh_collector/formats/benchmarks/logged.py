@@ -5,6 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import BenchmarkFacts, Facts, Phase, Run
 from joulemesh_collector.model.trace import Recording
 from joulemesh_proto.errors import InputError
@@ -48,9 +49,10 @@ def run(
 
 def recordings(runs: Iterable[Run], path: Path, saved: Sequence[Saved] = ()) -> list[Recording]:
     """In the order of their starts, which is also that of `saved`."""
-    found = [Recording(run, []) for run in sorted(runs, key=lambda run: run.span[0])]
-    first = found[0].run
+    runs = sorted(runs, key=lambda run: run.span[0])
     # A run with no times begins at 0, or once its ramp is over.
-    if first.span[0] < _YEAR_NS and first.facts.benchmark and not first.facts.benchmark.anchored:
-        raise UntimedError(path, found, saved)
-    return found
+    if runs[0].span[0] < _YEAR_NS and (stated := runs[0].facts.benchmark) and not stated.anchored:
+        raise UntimedError(path, [Recording(run, []) for run in runs], saved)
+    # The same work at the same times is one run, in a log and its copy, whose name is the longer.
+    copies = grouped(runs, lambda run: repr((run.phases, run.facts.findings)))
+    return [Recording(min(same, key=lambda run: len(run.name)), []) for same in copies.values()]
