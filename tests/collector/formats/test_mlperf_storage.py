@@ -3,8 +3,11 @@ from datetime import UTC, datetime
 
 import pytest
 
+from joulemesh_collector.analysis.compare.verdicts import compare
 from joulemesh_collector.analysis.report.build import build_report
+from joulemesh_collector.model.comparison import Terms
 from joulemesh_collector.pipeline.offline.files import FileRequest, load
+from joulemesh_collector.pipeline.offline.repeats import of_report
 from joulemesh_collector.render import scores
 from joulemesh_proto.errors import InputError
 from peers.builders import result_files
@@ -16,8 +19,8 @@ HAMMERSPACE = "storage-v1.0-hammerspace-5host-unet3d"
 FARMGPU = "storage-v2.0-farmgpu-checkpoint-llama3-70b"
 
 
-def write_run(folder, hour, rate=10.0, hosts=1, files=1000):
-    """Two epochs of 100 s over samples of 1 MiB, and the dummy checkpoint of v2.0."""
+def write_run(folder, hour, rate=10.0, hosts=1, files=1000, sample_mib=1):
+    """Two epochs of 100 s over the samples, and the dummy checkpoint of v2.0."""
     at = [f"2025-06-01T{hour:02}:{time}" for time in ("00:00", "01:40", "03:20")]
     epochs = {
         str(index + 1): {"start": at[index], "block1": {}, "end": at[index + 1]} for index in (0, 1)
@@ -26,7 +29,7 @@ def write_run(folder, hour, rate=10.0, hosts=1, files=1000):
     metric = {
         "train_throughput_samples_per_second": [rate, rate],
         "train_throughput_mean_samples_per_second": rate,
-        "train_io_mean_MB_per_second": rate,
+        "train_io_mean_MB_per_second": rate * sample_mib,
         "save_checkpoint_io_mean_GB_per_second": 0.001,
         "checkpoint_size_GB": 1e-5,
     }
@@ -208,3 +211,20 @@ def test_the_ranks_of_a_vector_database_are_one_run_without_its_failed_queries(t
     (recording,) = loaded(tmp_path)
     assert recording.run.span == (NOON * 10**9, (NOON + 5) * 10**9)
     assert recording.run.performance.work == {"queries": 720}
+
+
+def test_only_runs_of_one_workload_are_ranked(tmp_path):
+    paths = {
+        "unet3d": write_run(tmp_path / "a", 0, sample_mib=146_600_628 / 2**20),
+        "unet3d, faster": write_run(tmp_path / "b", 1, 30.7, files=3070, sample_mib=139.81),
+        "resnet50": write_run(tmp_path / "c", 2, sample_mib=114_660 / 2**20),
+        "checkpoints": next(shared_data("mlperf", FARMGPU).rglob("20250710_072059")),
+    }
+    groups = {}
+    for label, path in paths.items():
+        start_s, end_s = (edge // 10**9 for edge in loaded(path)[0].run.span)
+        rows = [f"{at},{300 + at % 2}\n" for at in range(start_s, end_s + 2)]
+        (meter := tmp_path / "meter.csv").write_text("time,power_w\n" + "".join(rows))
+        groups[label] = of_report(build_report(loaded(path, power=[("", meter)])))
+    result = compare(groups, Terms(metric="gb_per_s_per_w"))
+    assert [pair.obstacles for pair in result.pairs] == [[], *[["different_work"]] * 5]

@@ -9,7 +9,7 @@ from joulemesh_collector.analysis.report.build import build_report
 from joulemesh_collector.formats import saved_report
 from joulemesh_collector.model.comparison import Repeat, Sweep, Terms
 from joulemesh_collector.model.progress import steps
-from joulemesh_collector.model.report import Report
+from joulemesh_collector.model.report import Report, SuiteFigures
 from joulemesh_collector.pipeline.offline.files import FileRequest, load
 
 _WHAT_RAN = ("benchmark", "scenario")
@@ -52,7 +52,8 @@ def of_report(report: Report, recorded: Collection[str] = ()) -> list[Repeat]:
         if summary.method != "olympic" and run.id not in summary.runs:
             continue
         figures = (report.mlperf or {}) | (run.mlperf or {})
-        benchmark = " ".join(str(figures[key]) for key in _WHAT_RAN if figures.get(key)) or None
+        stated = " ".join(str(figures[key]) for key in _WHAT_RAN if figures.get(key))
+        benchmark = stated or _dlio_workload(figures)
         trains = "time_to_train_min" in figures
         # Elsewhere a run's `benchmark` is only a tool's or a folder's name, which may well differ.
         if trains or run.benchmark in _LINPACKS:
@@ -60,3 +61,13 @@ def of_report(report: Report, recorded: Collection[str] = ()) -> list[Repeat]:
         to_target = trains and bool(benchmark)
         repeats.append(Repeat(run, benchmark, to_target, run.id in recorded))
     return repeats
+
+
+def _dlio_workload(figures: SuiteFigures) -> str | None:
+    """DLIO's results do not name their model, but each model has its own sizes."""
+    match figures:
+        case {"mib_per_s": float(mib), "samples_per_s": float(samples)} if samples:
+            return f"MLPerf Storage with samples of {mib / samples:.3g} MiB"
+        case {"checkpoint_size_gib": float(gib)}:
+            return f"MLPerf Storage with checkpoints of {float(f'{gib:.3g}'):,g} GiB"
+    return None
