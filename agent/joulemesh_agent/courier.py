@@ -14,7 +14,7 @@ import msgspec
 from joulemesh_agent.outbox import SUFFIX
 from joulemesh_agent.recorder import Recorder
 from joulemesh_agent.spool_folder import SpoolFolder
-from joulemesh_proto import labels, limits
+from joulemesh_proto import limits, mark_checks
 from joulemesh_proto.clock import Clock
 from joulemesh_proto.errors import InputError, JoulemeshError
 from joulemesh_proto.layouts import STAMP_LIMIT_NS
@@ -28,37 +28,24 @@ _ENVELOPE_BYTES = 16
 _BATCH_BYTES = 2 << 20
 """With one more letter, marks still leave most of a message to the readings."""
 
-# The collector refuses a whole batch for one bad mark, readings and all, so these match its checks.
-_Name = Annotated[str, msgspec.Meta(min_length=1, max_length=limits.NAME_LENGTH)]
-_Stamp = Annotated[int, msgspec.Meta(gt=-STAMP_LIMIT_NS, lt=STAMP_LIMIT_NS)]
-
 
 class _Opened(msgspec.Struct, tag="opened"):
-    name: _Name
-    devices: Annotated[list[_Name], msgspec.Meta(min_length=1, max_length=limits.NODES_PER_SET)]
-    gpus: Annotated[list[_Name], msgspec.Meta(max_length=limits.NODES_PER_SET)]
+    name: str
+    devices: Annotated[list[str], msgspec.Meta(min_length=1)]
+    gpus: list[str]
     labels: dict[str, str] = {}
-    cpus: dict[str, Annotated[float, msgspec.Meta(gt=0, le=1)]] = {}
+    cpus: dict[str, float] = {}
     scheduled: bool = False
-
-    def __post_init__(self) -> None:
-        labels.check(self.labels)
-        if not self.cpus.keys() <= set(self.devices):
-            raise ValueError("it holds CPUs of a node that is none of its devices")
 
 
 class _Phase(msgspec.Struct, tag="phase"):
-    name: _Name
+    name: str
     begins: bool
 
 
 class _Work(msgspec.Struct, tag="work"):
-    amounts: dict[_Name, float]
+    amounts: dict[str, float]
     phase: Annotated[str, msgspec.Meta(max_length=limits.NAME_LENGTH)]
-
-    def __post_init__(self) -> None:
-        if not all(map(limits.in_range, self.amounts.values())):
-            raise ValueError("an amount of work is negative or out of range")
 
 
 class _Closed(msgspec.Struct, tag="closed"):
@@ -67,22 +54,24 @@ class _Closed(msgspec.Struct, tag="closed"):
 
 
 class _Nodes(msgspec.Struct, tag="nodes"):
-    nodes: Annotated[list[_Name], msgspec.Meta(max_length=limits.NODES_PER_SET)]
+    nodes: list[str]
     held: bool
 
 
 class Letter(msgspec.Struct):
     format: Literal[1]
-    id: _Name
-    run_id: _Name
+    id: Annotated[str, msgspec.Meta(min_length=1, max_length=limits.NAME_LENGTH)]
+    run_id: str
     boot_id: str
-    at_ns: _Stamp
+    at_ns: Annotated[int, msgspec.Meta(gt=-STAMP_LIMIT_NS, lt=STAMP_LIMIT_NS)]
     wall_ns: Annotated[int, msgspec.Meta(ge=0, lt=STAMP_LIMIT_NS)]
     event: _Opened | _Phase | _Work | _Closed | _Nodes
 
     def mark(self, clock: Clock) -> marks_pb2.Mark:
         event = {self.event.__struct_config__.tag: msgspec.structs.asdict(self.event)}
         mark = marks_pb2.Mark(id=self.id, run_id=self.run_id, at_ns=self.at_ns, **event)  # type: ignore[arg-type]
+        # The collector refuses a whole batch for one bad mark, readings and all.
+        mark_checks.check_fields(mark)
         if not self.boot_id or self.boot_id != clock.boot_id():
             now_ns, wall_ns = clock.pair()
             mark.at_ns, mark.by_wall = self.wall_ns + now_ns - wall_ns, True

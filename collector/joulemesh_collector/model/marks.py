@@ -15,7 +15,7 @@ from joulemesh_collector.model.naming import Naming
 from joulemesh_collector.model.run import PERFORMANCE, Facts, Phase, Run, Window
 from joulemesh_collector.model.system import system_from_json
 from joulemesh_collector.model.windows import united
-from joulemesh_proto import gpu_lists, labels, limits
+from joulemesh_proto import gpu_lists, limits, mark_checks
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.layouts import STAMP_LIMIT_NS
 from joulemesh_proto.v1.marks_pb2 import LogRead, Mark, PhaseEdge, RunClosed, RunOpened, WorkDone
@@ -80,58 +80,15 @@ def check_marks(marks: Sequence[Mark]) -> None:
         if any(entry.serves for entry in system.device):
             membership((), system)
     for mark in marks:
-        _check_fields(mark)
+        mark_checks.check_fields(mark)
+        for phase in phases_of(mark.log) if mark.HasField("log") else ():
+            mark_checks.check_names(mark.log.node, phase.name)
+            mark_checks.check_work(phase.work)
         for event in (mark.opened, mark.log):
             if event.facts_json and (log := facts_of(event).log):
                 log_length += len(log.text)
         if log_length > limits.LOG_BYTES:
             raise InputError(f"the logs unpack to more than {limits.LOG_BYTES >> 20} MiB")
-
-
-def _check_fields(mark: Mark) -> None:
-    names = [mark.run_id, *mark.work.amounts, *mark.work.withdrawn]
-    if mark.HasField("opened"):
-        if max(len(mark.opened.devices), len(mark.opened.gpus)) > limits.NODES_PER_SET:
-            raise InputError(f"a run may have up to {limits.NODES_PER_SET:,} devices or GPUs")
-        names += [mark.opened.name, *mark.opened.devices, *mark.opened.gpus]
-        labels.check(mark.opened.labels)
-        _check_cpus(mark.opened)
-    if max(len(mark.nodes.nodes), len(mark.more_gpus.gpus)) > limits.NODES_PER_SET:
-        raise InputError(f"a mark may name up to {limits.NODES_PER_SET:,} nodes or GPUs")
-    names += [*mark.nodes.nodes, *mark.more_gpus.gpus]
-    amounts = [*mark.work.amounts.items(), *mark.work.withdrawn.items()]
-    if mark.HasField("log"):
-        for phase in phases_of(mark.log):
-            names += [mark.log.node, phase.name, *phase.work]
-            amounts += phase.work.items()
-    if mark.HasField("phase"):
-        names.append(mark.phase.name)
-    names += [mark.relay.id, mark.relay.node] if mark.HasField("relay") else []
-    names += [mark.lost.reason] if mark.HasField("lost") else []
-    names += [mark.pod.uid, mark.pod.node] if mark.HasField("pod") else []
-    names += [mark.closed.exception] if mark.closed.exception else []
-    if not 0 <= mark.alive.next_s <= 86400:
-        raise InputError("the next sign of life must be due within a day")
-    for name in names:
-        if not 0 < len(name) <= limits.NAME_LENGTH:
-            raise InputError(
-                f"a name must have 1 to {limits.NAME_LENGTH} characters: {name[:60]!r}"
-            )
-    for unit, amount in amounts:
-        if not limits.in_range(amount):
-            raise InputError(
-                f"the work {unit}={amount} is not an amount of zero or more, or is out of range"
-            )
-
-
-def _check_cpus(opened: RunOpened) -> None:
-    devices = set(opened.devices)
-    for node, fraction in opened.cpus.items():
-        if node not in devices or not 0 < fraction <= 1:
-            raise InputError(
-                f"a run holds more than 0 and up to 1 of the CPUs of its own nodes, not {fraction}"
-                f" of {node[:60]!r}"
-            )
 
 
 def to_marks(run: Run) -> list[Mark]:
