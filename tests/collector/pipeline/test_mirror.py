@@ -132,11 +132,12 @@ def test_readings_arrive_once_and_aligned_across_restarts_and_compaction(rig):
 def test_readings_that_no_exchange_places_follow_their_wall_clock_once_it_is_set(rig):
     life = AgentLife(rig.store, pings=False, wall_error_s=-86_400)
     life.send(RAMP, 0, 299)
-    clock_set = {"clock_ns": life.stamp(300), "wall_ns": ns(300)}
-    life.send(RAMP, 300, 400, wall_pairs=[clock_set], final=True)
+    for first, error_s in (300, 5), (600, 0):
+        clock_set = {"clock_ns": life.stamp(first), "wall_ns": ns(first + error_s)}
+        life.send(RAMP, first, first + 299, wall_pairs=[clock_set], final=not error_s)
     rig.drain()
-    rows = rig.rows("SELECT value FROM joulemesh_reading")[300:]
-    assert [row["time"] for row in rows] == [ns(t) for t in range(300, 401)]
+    time_of = {row["value"]: row["time"] for row in rig.rows("SELECT value FROM joulemesh_reading")}
+    assert [time_of[value] for value in ramp(610, 899)] == [ns(t) for t in range(610, 900)]
 
 
 def test_means_keep_the_energy_and_a_gap_has_none(rig):
