@@ -41,14 +41,14 @@ def from_readings(folder: Path, nodes: int) -> page.Table:
     report_speed.fill(folder, nodes, 3700)
     with closing(open_store(folder)) as store:
         store.edit_run(store.run_ids()[0], Naming(labels={"keep": "no"}))
-        began_s, size = time.process_time(), store.used_bytes()
+        began_s, size = time.process_time(), store.room().used_bytes
         ledger.settle(store, (ns(0), ns(3600)), ns(86400))
         settled_s = time.process_time()
         retention.prune(store, ns(86400), Limits(days=0.1, reserve_gb=0))
         print(
             f"a node's hour: {(settled_s - began_s) / nodes:.3f} CPU-s to settle,"
             f" {(time.process_time() - settled_s) / nodes:.2f} to store its result and thin it;"
-            f" the store goes from {size / 1e6:.1f} to {store.used_bytes() / 1e6:.1f} MB"
+            f" the store goes from {size / 1e6:.1f} to {store.room().used_bytes / 1e6:.1f} MB"
         )
         table = page.unpack_detail(store.page_detail(ns(0)))
     assert table

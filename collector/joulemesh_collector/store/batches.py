@@ -22,5 +22,12 @@ def without_rollup(chunk: ingest_pb2.Batch) -> bytes:
     return bare.SerializeToString()
 
 
+def parsed(body: bytes, rollup: bytes | None = None) -> ingest_pb2.Batch:
+    batch = ingest_pb2.Batch.FromString(body)
+    if rollup:
+        batch.rollup = rollup
+    return batch
+
+
 def ticks_of(batch: ingest_pb2.Batch) -> int:
     return max([1, *[block.ticks for block in batch.blocks[:]]])

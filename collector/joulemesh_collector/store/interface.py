@@ -35,11 +35,12 @@ class Usage(NamedTuple):
 
 
 class Room(NamedTuple):
-    """Of the disk that a store is on."""
+    """What a store takes, and what its fullest disk has left, once `shrink` has run."""
 
-    free_bytes: int
-    """With what `shrink` would give back."""
-    total_bytes: int
+    used_bytes: int
+    free_bytes: int | None = None
+    """None where that is not known."""
+    total_bytes: int = 0
 
 
 class Stream(NamedTuple):
@@ -206,6 +207,10 @@ class Store(Protocol):
 
     def open_stream(self, origin: ingest_pb2.Origin) -> Stream:
         """The stream of that spool, which is created if it is new."""
+        [opened] = self.open_streams([origin])
+        if isinstance(opened, StoreError):
+            raise opened
+        return opened.stream
 
     def open_streams(self, origins: Sequence[ingest_pb2.Origin]) -> list[Opened | StoreError]:
         """Many for the cost of one. A fault that touches only some stands in their places."""
@@ -237,11 +242,12 @@ class Store(Protocol):
 
     def epoch_wall_pairs(self, epoch: int) -> list[tuple[int, int]]:
         """In order. With 0, a collector's of no one epoch."""
+        return self.wall_pairs(-epoch)
 
     def epochs(self) -> list[Epoch]: ...
 
     def wall_pairs(self, stream: int) -> list[tuple[int, int]]:
-        """A stream's (clock, wall) pairs in order."""
+        """A stream's (clock, wall) pairs in order. An epoch's have its id, negated, for a key."""
 
     def exchanges(self, stream: int, start_ns: int, end_ns: int) -> list[ClockExchange]:
         """Those sent between two stamps of the stream, and a few on each side, in order."""
@@ -329,8 +335,8 @@ class Store(Protocol):
     def compactable(self, ticks: int) -> list[int]:
         """The streams with more than that many ticks in batches, and those that have ended."""
 
-    def loose_batches(self, stream: int, ticks: int) -> list[ingest_pb2.Batch]:
-        """Its oldest batches, up to that many ticks; never the newest, which has the watermarks."""
+    def loose_batches(self, streams: list[int], ticks: int) -> dict[int, list[ingest_pb2.Batch]]:
+        """The oldest of each, up to that many ticks; never the newest, which has the watermarks."""
 
     def replace_batches(self, compactions: Sequence[Compaction]) -> int:
         """All at once, but for any whose batches are gone. Returns how many were replaced."""
@@ -344,11 +350,7 @@ class Store(Protocol):
 
     def usage(self) -> Usage: ...
 
-    def used_bytes(self) -> int:
-        """Its size without the room that `shrink` would give back."""
-
-    def room(self) -> Room | None:
-        """Of its fullest disk. None where that is not known."""
+    def room(self) -> Room: ...
 
     def first_stamp(self, stream: int) -> int | None:
         """Of the readings that are still kept."""

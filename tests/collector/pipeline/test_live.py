@@ -189,12 +189,12 @@ def test_a_total_over_readings_that_retention_took_is_absent(rig):
 
 
 def test_the_stores_growth_tells_how_long_its_room_lasts(rig):
-    life, size = AgentLife(rig.store), rig.store.used_bytes()
+    life, size = AgentLife(rig.store), rig.store.room().used_bytes
     limits = Limits(gb=(size + 10**6) / 1e9, reserve_gb=0)
     note_size(rig.store, limits, rig.at(0))
     life.send(NODE, 0, 3000)
     note_size(rig.store, limits, rig.at(3000))
-    grown = rig.store.used_bytes() - size
+    grown = rig.store.room().used_bytes - size
     rig.watch(3000)
     rig.look(3000)
     assert values(rig.page, "store_growth_bytes_per_second") == [pytest.approx(grown / 3000, 1e-3)]

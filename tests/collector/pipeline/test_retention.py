@@ -152,9 +152,9 @@ def test_ended_streams_go_unless_a_run_rests_on_them(store, book):
 def test_a_size_limit_takes_the_oldest_first_whatever_their_clocks(store, book):
     live(store, "n1", channels=8)
     live(store, "n2", channels=8, wall_error_s=-(10**6))
-    limit = store.used_bytes() * 0.8
+    limit = store.room().used_bytes * 0.8
     assert prune(store, size=limit).excess_bytes == 0
-    assert 0.9 * limit < store.used_bytes() <= limit
+    assert 0.9 * limit < store.room().used_bytes <= limit
     assert kept(store, "n1") == kept(store, "n2")
     assert 2000 < kept(store, "n1")[0] < 9000
 
@@ -163,7 +163,7 @@ def test_a_size_limit_takes_the_oldest_first_whatever_their_clocks(store, book):
 def test_runs_outrank_a_size_limit_until_they_are_deleted(store, book):
     live(store, "n1", channels=16)
     run = add(book, 0, 9000)
-    before, limit = report(store), store.used_bytes() / 2
+    before, limit = report(store), store.room().used_bytes / 2
     assert prune(store, size=limit).excess_bytes > limit / 2
     assert report(store).to_json() == before.to_json()
     assert kept(store, "n1")[-7:-5] == [9400, 9500]

@@ -161,7 +161,7 @@ def test_a_compaction_in_the_midst_of_another_repeats_no_reading(
     slow.replace_batches([packed(key, [1, 2, 3])])
     assert len(writes) == 2
     assert held(quick, key) == [*range(1, 9)]
-    rest = [batch.sequence for batch in quick.loose_batches(key, 99)]
+    rest = [batch.sequence for batch in quick.loose_batches([key], 99)[key]]
     assert quick.replace_batches([packed(key, rest)]) == len(rest) > 0
     assert held(quick, key) == [*range(1, 9)]
 
@@ -176,7 +176,7 @@ def test_collectors_write_and_compact_one_stream_at_once(house, opened):
             key = store.open_stream(origin).key
             for sequence in range(1, 9, 2):
                 put(store, key, sequence, sequence + 1)
-                if loose := [batch.sequence for batch in store.loose_batches(key, ticks)]:
+                if loose := [batch.sequence for batch in store.loose_batches([key], ticks)[key]]:
                     store.replace_batches([packed(key, loose)])
                 now = held(store, key)
                 assert now == [*range(1, max(sequence + 1, len(now)) + 1)]

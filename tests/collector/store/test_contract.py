@@ -282,8 +282,8 @@ def spans(store, key):
 def test_chunks_replace_their_batches_once_and_a_resend_adds_nothing(store, key):
     put(store, key, *map(wire.batch, range(1, 7)))
     assert (store.compactable(5), store.compactable(6)) == ([key], [])
-    assert [batch.sequence for batch in store.loose_batches(key, 3)] == [1, 2, 3]
-    assert [batch.sequence for batch in store.loose_batches(key, 99)] == [1, 2, 3, 4, 5]
+    assert [batch.sequence for batch in store.loose_batches([key], 3)[key]] == [1, 2, 3]
+    assert [batch.sequence for batch in store.loose_batches([key], 99)[key]] == [1, 2, 3, 4, 5]
     assert store.replace_batches([Compaction(key, [1, 2, 3], [chunk(1, 3)])]) == 3
     assert store.replace_batches([Compaction(key, [3, 4], [chunk(3, 4)])]) == 0
     put(store, key, *map(wire.batch, range(1, 7)))
@@ -406,6 +406,29 @@ def test_a_deleted_run_takes_its_own_streams_and_no_others(store, key):
     assert ([each.key for each in store.all_streams()], sequences(store, key)) == ([key], [1])
 
 
+def test_a_deleted_run_leaves_the_device_and_the_note_of_its_name(store):
+    names = [f"n{number}" for number in range(4)]
+    for name in names:
+        key = store.open_stream(wire.origin(name, name)).key
+        put(store, key, wire.layout(1, name), wire.batch(1, marks=[opening(name, "job")]))
+        store.set_note(name, "text")
+        store.delete_run(name)
+    assert (store.run_ids(), sorted(store.devices()), store.note("n0")) == ([], names, "text")
+
+
+def test_readings_are_never_newer_than_the_layouts_that_are_asked_for_next(opener, store):
+    keys = [store.open_stream(wire.origin(f"spool {n}", f"n{n}")).key for n in range(3)]
+    for key in keys:
+        put(store, key, wire.layout(1), wire.batch(1))
+    store.device_streams(["n1"])
+    assert [len(store.layouts(key)) for key in keys] == [1, 1, 1]
+    with closing(opener()) as other:
+        for key in keys:
+            put(other, key, wire.layout(2), wire.batch(2, 2))
+    for key in keys:
+        assert (sequences(store, key), len(store.layouts(key))) == ([1, 2], 2)
+
+
 @embedded
 def test_the_room_of_what_was_pruned_is_given_back(opener):
     with closing(opener()) as store:
@@ -414,7 +437,7 @@ def test_the_room_of_what_was_pruned_is_given_back(opener):
             Batch(sequence=n, first_ns=n, last_ns=n, columns=bytes(999)) for n in range(2500)
         ]
         put(store, key, *batches)
-        full = store.used_bytes()
+        full = store.room().used_bytes
         assert store.prune(key, wire.EVER) == 2498
         store.shrink()
     with closing(opener()) as store:

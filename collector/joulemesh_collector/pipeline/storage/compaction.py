@@ -25,12 +25,11 @@ def compact(store: Store, ticks: int) -> int:
     return sum(store.replace_batches(_repacked(store, streams, ticks)) for streams in groups)
 
 
-def _repacked(store: Store, streams: Sequence[int], ticks: int) -> list[Compaction]:
+def _repacked(store: Store, streams: list[int], ticks: int) -> list[Compaction]:
     done: list[Compaction] = []
     unrolled: list[_Unrolled] = []
-    for stream in streams:
-        batches, chunks = store.loose_batches(stream, ticks), []
-        layouts = {layout.id: layout for layout in store.layouts(stream)}
+    for stream, batches in store.loose_batches(streams, ticks).items():
+        layouts, chunks = {layout.id: layout for layout in store.layouts(stream)}, []
         for chunk, table in _chunks(batches, layouts):
             chunks.append(chunk)
             # A source's trouble is told only by its chunk.

@@ -21,19 +21,19 @@ class Limits(msgspec.Struct, frozen=True):
     open_days: float | None = None
     reserve_gb: float | None = None
 
-    def reserve_bytes(self, room: Room, used_bytes: int) -> int:
+    def reserve_bytes(self, room: Room) -> int:
         """A tenth of the store and at least 1 GB, but less beside a small store or on a small disk."""
         if self.reserve_gb is not None:
             return round(self.reserve_gb * 1e9)
-        usual = min(max(used_bytes // 10, 10**9), max(used_bytes, 64 * 10**6))
+        usual = min(max(room.used_bytes // 10, 10**9), max(room.used_bytes, 64 * 10**6))
         return min(usual, room.total_bytes // 4)
 
-    def spare_bytes(self, room: Room | None, used_bytes: int) -> float:
+    def spare_bytes(self, room: Room) -> float:
         """What it may grow by until it is thinned. Below 0, what it is over by."""
-        below_limit = math.inf if self.gb is None else self.gb * 1e9 - used_bytes
-        if room is None or self.reserve_gb == 0:
+        below_limit = math.inf if self.gb is None else self.gb * 1e9 - room.used_bytes
+        if room.free_bytes is None or self.reserve_gb == 0:
             return below_limit
-        return min(below_limit, room.free_bytes - self.reserve_bytes(room, used_bytes))
+        return min(below_limit, room.free_bytes - self.reserve_bytes(room))
 
 
 class Growth(msgspec.Struct, frozen=True):
@@ -54,8 +54,8 @@ class Growth(msgspec.Struct, frozen=True):
 
 def note_size(store: Store, limits: Limits, now_ns: int, *, counts: bool = True) -> bool:
     """Returns whether the store lacks room. Without `counts`, the change is none of its growth."""
-    was, used_bytes = Growth.of(store), store.used_bytes()
-    short = limits.spare_bytes(store.room(), used_bytes) < 0
+    was, room = Growth.of(store), store.room()
+    used_bytes, short = room.used_bytes, limits.spare_bytes(room) < 0
     most_bytes = max(used_bytes, was.most_bytes * short)
     now = replace(
         was, limits=limits, at_ns=int(now_ns), used_bytes=used_bytes, most_bytes=most_bytes
@@ -70,7 +70,7 @@ def note_size(store: Store, limits: Limits, now_ns: int, *, counts: bool = True)
 
 
 class Outlook(NamedTuple):
-    free_bytes: int | None
+    room: Room
     reserve_bytes: int | None
     growth_bytes_per_day: int | None
     days_left: float | None
@@ -80,17 +80,12 @@ class Outlook(NamedTuple):
 
 def outlook(store: Store, stored_s: float = 0.0) -> Outlook:
     """Where no collector has watched it grow, it is taken to have grown evenly over `stored_s`."""
-    growth, room, used_bytes = Growth.of(store), store.room(), store.used_bytes()
+    growth, room = Growth.of(store), store.room()
     grown_bytes, seconds = (
-        (growth.grown_bytes, growth.seconds) if growth.seconds else (used_bytes, stored_s)
+        (growth.grown_bytes, growth.seconds) if growth.seconds else (room.used_bytes, stored_s)
     )
     per_day = max(0, round(grown_bytes / seconds * _DAY_S)) if seconds else None
-    spare = max(0.0, growth.limits.spare_bytes(room, used_bytes))
+    spare = max(0.0, growth.limits.spare_bytes(room))
     days = float(f"{spare / per_day:.3g}") if per_day and spare < math.inf else None
-    return Outlook(
-        room.free_bytes if room else None,
-        growth.limits.reserve_bytes(room, used_bytes) if room else None,
-        per_day,
-        days if spare else 0.0,
-        Horizon.of(store).thinned_ns,
-    )
+    reserve = None if room.free_bytes is None else growth.limits.reserve_bytes(room)
+    return Outlook(room, reserve, per_day, days if spare else 0.0, Horizon.of(store).thinned_ns)

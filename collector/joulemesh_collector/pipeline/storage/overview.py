@@ -20,7 +20,13 @@ def overview(location: Location) -> dict[str, object]:
         facts = {"path": path, "id": store.id, **store.usage()._asdict()}
         ahead = outlook(store, (span[1] - span[0]) / 1e9 if span else 0.0)._asdict()
     thinned = _iso(at_ns) if (at_ns := ahead.pop("thinned_ns")) else None
-    return facts | {"start": start, "end": end, "served": served, **ahead, "thinned_until": thinned}
+    facts |= {
+        "start": start,
+        "end": end,
+        "served": served,
+        "free_bytes": ahead.pop("room").free_bytes,
+    }
+    return facts | ahead | {"thinned_until": thinned}
 
 
 def _iso(unix_ns: int) -> str:

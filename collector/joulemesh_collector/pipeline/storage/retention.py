@@ -18,7 +18,7 @@ from joulemesh_collector.pipeline.storage.horizon import Horizon
 from joulemesh_collector.pipeline.storage.outlook import Growth, Limits
 from joulemesh_collector.pipeline.storage.retained_ranges import EVER, Spared, between
 from joulemesh_collector.pipeline.usage import ledger
-from joulemesh_collector.store.interface import Store, Stream
+from joulemesh_collector.store.interface import Room, Store, Stream
 from joulemesh_proto.v1.ingest_pb2 import Batch
 
 _HOUR_NS = 3600 * 10**9
@@ -63,13 +63,12 @@ class _Life(NamedTuple):
 def prune(store: Store, now_ns: int, limits: Limits, seconds: float = math.inf) -> Outcome:
     """`now_ns` is on the line. What it has not done in about that time is left for the next call."""
     deadline, most_bytes = time.monotonic() + seconds, Growth.of(store).most_bytes
-    most_bytes = max(most_bytes, store.used_bytes())
+    most_bytes = max(most_bytes, store.room().used_bytes)
 
     def excess_bytes(*, to_free: bool = False) -> float:
-        used_bytes = store.used_bytes()
-        over = -limits.spare_bytes(store.room(), used_bytes)
+        over = -limits.spare_bytes(room := store.room())
         # Where others fill the disk, giving up everything would not help for long.
-        most = max(used_bytes - most_bytes / 2, -limits.spare_bytes(None, used_bytes))
+        most = max(room.used_bytes - most_bytes / 2, -limits.spare_bytes(Room(room.used_bytes)))
         return min(over + _SLACK * most_bytes, most) if to_free and over > -math.inf else over
 
     short = excess_bytes() > 0

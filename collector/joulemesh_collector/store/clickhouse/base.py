@@ -1,9 +1,9 @@
 """The ClickHouse store's shards, and how its parts find their rows on them."""
 
 import time
-from collections import defaultdict
 from collections.abc import Iterable
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.store.clickhouse import head, schema
 from joulemesh_collector.store.clickhouse.cohort import Cohort
 from joulemesh_collector.store.clickhouse.head import Head
@@ -30,7 +30,8 @@ class ClickHouseBase:
             shard.close()
 
     def shard_of(self, stream: int) -> Shard:
-        return self.shards[stream % len(self.shards)]
+        """In place of a stream's key, an epoch's wall pairs have a negative one."""
+        return self.shards[max(0, stream) % len(self.shards)]
 
     def home(self, agent: str, run_id: str = "") -> int:
         """The number of the shard that holds such a stream."""
@@ -61,12 +62,6 @@ class ClickHouseBase:
         self._end_cohort()
         shard.write(rows)
 
-    def _by_shard(self, streams: Iterable[int]) -> dict[Shard, list[int]]:
-        found = defaultdict(list)
-        for stream in streams:
-            found[self.shard_of(stream)].append(stream)
-        return found
-
     def _everywhere(self, kind: Kind, where: str = "1") -> list[Record]:
         return [row for shard in self.shards for row in shard.select(kind, where)]
 
@@ -78,7 +73,7 @@ class ClickHouseBase:
     def _of_streams(self, kind: Kind, streams: Iterable[int], **how: bool) -> list[Record]:
         return [
             row
-            for shard, keys in self._by_shard(streams).items()
+            for shard, keys in grouped(streams, self.shard_of).items()
             for where in among("owner", keys)
             for row in shard.select(kind, where, **how)
         ]

@@ -7,11 +7,13 @@ a contested or abandoned claim stay as they are, which costs room and nothing el
 
 import random
 from collections.abc import Sequence
-from itertools import accumulate
+from itertools import accumulate, starmap
 from typing import NamedTuple
 
 from msgspec import msgpack
 
+from joulemesh_collector.model.grouping import grouped
+from joulemesh_collector.store.batches import parsed
 from joulemesh_collector.store.clickhouse.base import ClickHouseBase, heads_in
 from joulemesh_collector.store.clickhouse.cohort import Cohort
 from joulemesh_collector.store.clickhouse.head import Head
@@ -20,8 +22,6 @@ from joulemesh_collector.store.clickhouse.records import LARGEST, Kind, Record, 
 from joulemesh_collector.store.clickhouse.shard import Shard
 from joulemesh_collector.store.interface import Compaction
 from joulemesh_proto.v1 import ingest_pb2
-
-_STREAMS_PER_QUERY = 32
 
 
 class _Frontier(NamedTuple):
@@ -33,82 +33,67 @@ class _Frontier(NamedTuple):
     ticks: int = 0
 
 
+_Unclaimed = tuple[Head, _Frontier, list[Record]]
+"""A stream, its frontier, and the batches past that without their bodies, in order."""
+
+
 class ClickHouseChunks(ClickHouseBase):
-    _listed: Sequence[tuple[Head, _Frontier]] = ()
-    _loose: tuple[int, dict[int, list[Record]]] = 0, {}
+    _listed: dict[int, _Frontier]
+    """The frontiers that `compactable` saw. A stream whose has moved was taken by another."""
 
     def compactable(self, ticks: int) -> list[int]:
         heads = heads_in(self._everywhere(Kind.STREAM))
         frontiers = _frontiers(self._everywhere(Kind.FRONTIER))
         newest = {head.agent: head.key for head in heads if head.cursor and not head.run_id}
-        due = []
+        self._listed = due = {}
         for head in heads:
             done = frontiers.get(head.key, _Frontier())
             ended = head.final or (not head.run_id and newest.get(head.agent) != head.key)
             if head.batches - done.batches > 1 and (ended or head.ticks - done.ticks > ticks):
-                due.append((head, done))
+                due[head.key] = done
         # So that collectors share the work.
-        random.shuffle(due)
-        self._listed, self._loose = due, (ticks, {})
-        return [head.key for head, _ in due]
+        return random.sample(list(due), len(due))
 
-    def loose_batches(self, stream: int, ticks: int) -> list[ingest_pb2.Batch]:
-        if self._loose[0] != ticks or stream not in self._loose[1]:
-            self._loose = ticks, self._read_loose(stream, ticks)
-        return [ingest_pb2.Batch.FromString(row.body) for row in self._loose[1].pop(stream, [])]
-
-    def replace_batches(self, compactions: Sequence[Compaction]) -> int:
-        self._end_cohort()
-        replaced = 0
-        for shard in self.shards:
-            own = [c for c in compactions if c.sequences and self.shard_of(c.stream) is shard]
-            if own:
-                replaced += self._replace(shard, own)
-        done = {compaction.stream for compaction in compactions}
-        self._listed = [each for each in self._listed if each[0].key not in done]
-        return replaced
-
-    def _read_loose(self, stream: int, ticks: int) -> dict[int, list[Record]]:
-        """Also for the next streams that `compactable` gave, unless another has taken them since."""
-        keys = [head.key for head, _ in self._listed]
-        first = keys.index(stream) if stream in keys else len(keys)
-        listed = {head.key: done for head, done in self._listed[first:][:_STREAMS_PER_QUERY]}
-        found: dict[int, list[Record]] = {key: [] for key in listed or [stream]}
-        for shard, streams in self._by_shard(found).items():
-            spans = []
-            for key, (done, rows) in self._unclaimed(shard, streams).items():
+    def loose_batches(self, streams: list[int], ticks: int) -> dict[int, list[ingest_pb2.Batch]]:
+        found: dict[int, list[ingest_pb2.Batch]] = {key: [] for key in streams}
+        heads = []
+        for shard, own in grouped(streams, self.shard_of).items():
+            spans = ["0"]
+            for key, (head, done, rows) in self._unclaimed(shard, own).items():
+                heads.append(head)
                 before = accumulate((row.tag for row in rows), initial=0)
                 rows = [row for row, sum_ in zip(rows[:-1], before, strict=False) if sum_ < ticks]
-                if rows and listed.get(key, done) == done:
+                if rows and self._listed.pop(key, done) == done:
                     ats = [row.at for row in rows]
                     spans.append(
                         f"(owner = {key:d} AND at >= {min(ats)} AND at <= {max(ats)}"
                         f" AND number >= {rows[0].number} AND number <= {rows[-1].number})"
                     )
-            if spans:
-                for row in sorted(shard.select(Kind.BATCH, " OR ".join(spans)), key=_sequence):
-                    found[row.owner].append(row)
+            for row in sorted(shard.select(Kind.BATCH, " OR ".join(spans)), key=_sequence):
+                found[row.owner].append(parsed(row.body))
         # Their layouts are asked for next.
-        self._cohort = Cohort(
-            [head for head, _ in self._listed if head.key in found], self.shard_of
-        )
+        self._cohort = Cohort(heads, self.shard_of)
         return found
 
-    def _unclaimed(
-        self, shard: Shard, streams: list[int]
-    ) -> dict[int, tuple[_Frontier, list[Record]]]:
-        """Each stream's frontier, and the batches past it without their bodies, in order."""
+    def replace_batches(self, compactions: Sequence[Compaction]) -> int:
+        self._end_cohort()
+        by_shard = grouped(
+            (c for c in compactions if c.sequences), lambda c: self.shard_of(c.stream)
+        )
+        return sum(starmap(self._replace, by_shard.items()))
+
+    def _unclaimed(self, shard: Shard, streams: list[int]) -> dict[int, _Unclaimed]:
         states = shard.select((Kind.STREAM, Kind.FRONTIER), " OR ".join(among("owner", streams)))
         frontiers = _frontiers([row for row in states if row.kind == Kind.FRONTIER])
-        found: dict[int, tuple[_Frontier, list[Record]]] = {}
+        found: dict[int, _Unclaimed] = {}
         each = ["0"]
         for head in heads_in(row for row in states if row.kind == Kind.STREAM):
             done = frontiers.get(head.key, _Frontier())
-            found[head.key] = done, []
+            found[head.key] = head, done, []
             since = done.at if head.rising else -LARGEST
             each.append(f"(owner = {head.key} AND at >= {since} AND number > {done.sequence})")
         for row in sorted(shard.select(Kind.BATCH, " OR ".join(each), bare=True), key=_sequence):
-            found[row.owner][1].append(row)
+            found[row.owner][2].append(row)
         return found
 
     def _replace(self, shard: Shard, compactions: list[Compaction]) -> int:
@@ -116,7 +101,7 @@ class ClickHouseChunks(ClickHouseBase):
         plans: dict[Record, list[Record]] = {}
         frontiers = []
         for stream, sequences, chunks in compactions:
-            done, rows = unclaimed.get(stream, (_Frontier(), []))
+            _, done, rows = unclaimed.get(stream, (None, _Frontier(), []))
             rows = rows[: len(sequences)]
             if [row.number for row in rows] != sorted(sequences):
                 continue

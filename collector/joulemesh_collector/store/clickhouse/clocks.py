@@ -45,10 +45,6 @@ class ClickHouseClocks(ClickHouseBase):
     def add_wall_pairs(self, pairs: Sequence[tuple[int, int]], epoch: int = 0) -> None:
         self._write(self._first, [wall_pair_record(-epoch, *pair) for pair in pairs])
 
-    def epoch_wall_pairs(self, epoch: int) -> list[tuple[int, int]]:
-        rows = self._first.select(Kind.WALL_PAIR, f"owner = {-epoch:d}")
-        return [(row.at, msgpack.decode(row.body)) for row in rows]
-
     def wall_pairs(self, stream: int) -> list[tuple[int, int]]:
         rows = self._of_stream(Kind.WALL_PAIR, stream)
         return [(row.at, msgpack.decode(row.body)) for row in rows]
@@ -88,7 +84,7 @@ class ClickHouseClocks(ClickHouseBase):
         first_ns, last_ns = head.first_exchange[0], head.last_exchange[0]
         span = min(start_ns, last_ns) - _NEIGHBOURS_NS, max(end_ns, first_ns) + _NEIGHBOURS_NS
         held, rows = self._cohort.window(
-            "exchanges", head.key, span, _NEIGHBOURS_NS // 3, partial(overlapping, [Kind.EXCHANGE])
+            "exchanges", head.key, span, _NEIGHBOURS_NS // 3, partial(overlapping, (Kind.EXCHANGE,))
         )
         rows.sort()
         sent = [row.at for row in rows]

@@ -8,6 +8,7 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from itertools import islice
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.store.clickhouse import records
 from joulemesh_collector.store.clickhouse.head import Head
@@ -20,15 +21,13 @@ _MOST_BYTES = 16 << 20
 _Held = tuple[Window, list[Record]]
 
 
-def overlapping(kinds: Iterable[Kind], spans: dict[int, Window]) -> str:
+def overlapping(kinds: tuple[Kind, ...], spans: dict[int, Window]) -> str:
     """The condition for these streams' rows that reach into a span of each."""
-    kinds = list(kinds)
-    each = []
-    for stream, (start_ns, end_ns) in spans.items():
-        start = "at" if kinds == [Kind.EXCHANGE] else "first_ns"
-        each.append(
-            f"(owner = {stream:d} AND at >= {bounded(start_ns)} AND {start} <= {bounded(end_ns)})"
-        )
+    each = (
+        f"(owner = {stream:d} AND at >= {bounded(start_ns)}"
+        f" AND {records.first_stamp(kinds)} <= {bounded(end_ns)})"
+        for stream, (start_ns, end_ns) in spans.items()
+    )
     return f"{records.of_kinds(kinds)} AND ({' OR '.join(each)})"
 
 
@@ -36,12 +35,12 @@ class _Queue:
     """The order in which each shard's streams will be asked for."""
 
     def __init__(self, heads: Iterable[Head], shard_of: Callable[[int], Shard]) -> None:
-        self.members: dict[Shard, list[Head]] = defaultdict(list)
-        self._places: dict[int, tuple[list[Head], int]] = {}
-        for head in heads:
-            members = self.members[shard_of(head.key)]
-            self._places[head.key] = members, len(members)
-            members.append(head)
+        self.members = grouped(heads, lambda head: shard_of(head.key))
+        self._places = {
+            head.key: (members, place)
+            for members in self.members.values()
+            for place, head in enumerate(members)
+        }
 
     def since(self, stream: int) -> Iterator[Head]:
         members, place = self._places[stream]
@@ -54,17 +53,14 @@ class Cohort:
     ) -> None:
         """Outlines are asked for in the order of `agents`, and the rest in that of `heads`."""
         self.heads = {head.key: head for head in heads}
-        self.by_agent: dict[str, list[Head]] = {}
+        self.by_agent = grouped(heads, lambda head: head.agent)
         self._shard_of = shard_of
-        for head in heads:
-            self.by_agent.setdefault(head.agent, []).append(head)
         # Reports take an agent's streams together.
         self._listed, self._by_device = (
             _Queue((head for agent in order for head in self.by_agent.get(agent, ())), shard_of)
             for order in (self.by_agent, dict.fromkeys([*agents, *self.by_agent]))
         )
-        """By their stream and chunks."""
-        self._whole: dict[tuple[Kind, Shard], dict[int, list[Record]]] = {}
+        self._whole: dict[Kind, dict[int, list[Record]]] = defaultdict(dict)
         self._newest: dict[int, Record | None] = {}
         self._windows: dict[str, dict[int, _Held]] = defaultdict(dict)
         self._used: dict[tuple[str, Shard], set[int]] = defaultdict(set)
@@ -72,21 +68,17 @@ class Cohort:
 
     def rows(self, kind: Kind, stream: int) -> list[Record]:
         """All of a kind of which a stream has few."""
-        shard = self._shard_of(stream)
-        if (kind, shard) not in self._whole:
-            found = defaultdict(list)
-            for where in among("owner", (head.key for head in self._listed.members[shard])):
-                for row in shard.select(kind, where):
-                    found[row.owner].append(row)
-            self._whole[kind, shard] = found
-        return self._whole[kind, shard][stream]
+        held, shard = self._whole[kind], self._shard_of(stream)
+        if stream not in held:
+            lacking = [head.key for head in self._listed.members[shard] if head.key not in held]
+            rows = [row for where in among("owner", lacking) for row in shard.select(kind, where)]
+            held |= {key: [] for key in lacking} | grouped(rows, lambda row: row.owner)
+        return held[stream]
 
-    def saw_layouts(self, stream: int, ids: set[int]) -> None:
-        """A batch may have come with a layout that is newer than those read ahead."""
-        place = Kind.LAYOUT, self._shard_of(stream)
-        held = self._whole.get(place) if stream in self.heads else None
-        if held is not None and not ids <= {row.at for row in held[stream]}:
-            held[stream] = place[1].select(Kind.LAYOUT, f"owner = {stream:d}")
+    def forget_layouts(self, streams: Iterable[int]) -> None:
+        """Their readings were fetched just now, and may have come with a newer one."""
+        for stream in streams:
+            self._whole[Kind.LAYOUT].pop(stream, None)
 
     def newest_batch(self, stream: int) -> Record | None:
         """As of the listing. None if it has none, or if that one has been compacted since."""
@@ -122,6 +114,7 @@ class Cohort:
             )
             rows = shard.rows(shard.query(where(spans)))
             if what != "exchanges":
+                self.forget_layouts(spans)
                 for key in [key for key in windows if self._shard_of(key) is shard]:
                     del windows[key]
             windows |= {key: (each, []) for key, each in spans.items()}

@@ -4,13 +4,12 @@ A rollup is a row beside its chunk, with the same key and the layout as its tag.
 negative number, by which a report leaves it out. Collectors that know no rollups still read it.
 """
 
-from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import NamedTuple
+from operator import attrgetter
 
 from joulemesh_collector.model.run import Window
-from joulemesh_collector.store.batches import without_rollup
+from joulemesh_collector.store.batches import parsed, without_rollup
 from joulemesh_collector.store.clickhouse.base import ClickHouseBase
 from joulemesh_collector.store.clickhouse.cohort import overlapping
 from joulemesh_collector.store.clickhouse.records import Kind, Record, bounded, digest
@@ -19,6 +18,7 @@ from joulemesh_proto.v1 import ingest_pb2
 
 _KINDS = Kind.BATCH, Kind.CHUNK, Kind.ROLLUP, Kind.THINNED
 _NO_SUMMARY = -1
+_place = attrgetter("at", "first_ns", "number")
 _SLACK_NS = 2 * 10**9
 """How far a stream's latest clock data may misplace a run, for its readings to be read ahead."""
 
@@ -36,53 +36,40 @@ def _records(stream: int, chunk: ingest_pb2.Batch, number: int, version: int = 0
     return [row, row._replace(kind=Kind.ROLLUP, tag=chunk.blocks[0].layout_id, body=chunk.rollup)]
 
 
-class _Piece(NamedTuple):
-    row: Record | None
-    """None if only its rollup was fetched."""
-    rollup: Record | None
-
-    def batch(self) -> ingest_pb2.Batch:
-        assert self.row
-        batch = ingest_pb2.Batch.FromString(self.row.body)
-        if self.rollup:
-            batch.rollup = self.rollup.body
-        return batch
-
-
 class ClickHouseReadings(ClickHouseBase):
     """Each read is one statement, so that a compaction meanwhile neither hides nor repeats a reading."""
 
     def batches(self, stream: int, start_ns: int, end_ns: int) -> Iterator[ingest_pb2.Batch]:
-        pieces = self._pieces("batches", stream, (start_ns, end_ns), partial(overlapping, _KINDS))
-        batches = [piece.batch() for piece in pieces]
-        self._cohort.saw_layouts(stream, _layouts(batches))
-        yield from batches
+        rows = self._pieces("batches", stream, (start_ns, end_ns), partial(overlapping, _KINDS))
+        for row, rollup in _paired(rows):
+            yield parsed(row.body, rollup and rollup.body)
 
     def outline(self, stream: int, span: Window) -> Outline:
-        pieces = self._pieces("outline", stream, span, _without_rolled_chunks)
-        rollups = [(each.rollup.tag, each.rollup.body) for each in pieces if each.rollup]
-        batches = [each.batch() for each in pieces if not each.rollup]
-        self._cohort.saw_layouts(stream, _layouts(batches) | {key for key, _ in rollups})
-        return Outline(rollups, batches)
+        rows = self._pieces("outline", stream, span, _without_rolled_chunks)
+        return Outline(
+            [(row.tag, row.body) for row in rows if row.kind == Kind.ROLLUP],
+            [parsed(row.body) for row in rows if row.kind != Kind.ROLLUP],
+        )
 
     def _pieces(
         self, what: str, stream: int, span: Window, where: Callable[[dict[int, Window]], str]
-    ) -> list[_Piece]:
+    ) -> list[Record]:
         if stream in self._cohort.heads:
             _, rows = self._cohort.window(what, stream, span, _SLACK_NS, where)
         else:
             shard = self.shard_of(stream)
             rows = shard.rows(shard.query(where({stream: span})))
-        return _paired(row for row in rows if row.at >= span[0] and row.first_ns <= span[1])
+        return sorted((r for r in rows if r.at >= span[0] and r.first_ns <= span[1]), key=_place)
 
     def renew_rollups(self, stream: int, span: Window, renew: Renewal) -> int:
         """Collectors that do so at once write the same keys."""
         shard, new = self.shard_of(stream), []
         where = overlapping((Kind.CHUNK, Kind.ROLLUP), {stream: span})
-        for piece in _paired(shard.rows(shard.query(f"{where} AND at <= {bounded(span[1])}"))):
-            if (row := piece.row) and renew(chunk := piece.batch()):
-                version = piece.rollup.version + 1 if piece.rollup else 0
-                new += _records(stream, chunk, row.number, version)
+        for row, rollup in _paired(
+            shard.rows(shard.query(f"{where} AND at <= {bounded(span[1])}"))
+        ):
+            if renew(chunk := parsed(row.body, rollup and rollup.body)):
+                new += _records(stream, chunk, row.number, rollup.version + 1 if rollup else 0)
                 if row.number >= 0:
                     new.append(row.removal())
                 if row.tag != _NO_SUMMARY:
@@ -94,27 +81,19 @@ class ClickHouseReadings(ClickHouseBase):
         head = self._head(stream)
         if not head or not head.newest:
             return None
-        row = self._cohort.newest_batch(stream) if stream in self._cohort.heads else None
-        if row is None:
-            shard, since = self.shard_of(stream), f" AND at >= {head.newest[0]:d}" * head.rising
-            query = shard.query(f"kind = {Kind.BATCH:d} AND owner = {stream:d}{since}")
-            if not (rows := shard.rows(f"{query} ORDER BY number DESC LIMIT 1")):
-                return None
-            row = rows[0]
-        batch = ingest_pb2.Batch.FromString(row.body)
-        self._cohort.saw_layouts(stream, _layouts([batch]))
-        return batch
+        if stream in self._cohort.heads and (row := self._cohort.newest_batch(stream)):
+            return parsed(row.body)
+        shard, since = self.shard_of(stream), f" AND at >= {head.newest[0]:d}" * head.rising
+        query = shard.query(f"kind = {Kind.BATCH:d} AND owner = {stream:d}{since}")
+        rows = shard.rows(f"{query} ORDER BY number DESC LIMIT 1")
+        self._cohort.forget_layouts([stream])
+        return parsed(rows[0].body) if rows else None
 
 
-def _paired(rows: Iterable[Record]) -> list[_Piece]:
-    found: dict[tuple[int, int, int], list[Record | None]] = defaultdict(lambda: [None, None])
-    for row in rows:
-        found[row.at, row.first_ns, row.number][row.kind == Kind.ROLLUP] = row
-    return [_Piece(*found[key]) for key in sorted(found)]
-
-
-def _layouts(batches: Iterable[ingest_pb2.Batch]) -> set[int]:
-    return {block.layout_id for batch in batches for block in batch.blocks}
+def _paired(rows: list[Record]) -> list[tuple[Record, Record | None]]:
+    """Each batch or chunk, with its rollup."""
+    rollups = {_place(row): row for row in rows if row.kind == Kind.ROLLUP}
+    return [(row, rollups.get(_place(row))) for row in rows if row.kind != Kind.ROLLUP]
 
 
 def _without_rolled_chunks(spans: dict[int, Window]) -> str:

@@ -99,6 +99,11 @@ def of_kinds(kinds: Kinds) -> str:
     return next(among("kind", [kinds] if isinstance(kinds, Kind) else kinds))
 
 
+def first_stamp(kinds: tuple[Kind, ...]) -> str:
+    """The column in which such rows begin. They end in `at`."""
+    return "at" if kinds == (Kind.EXCHANGE,) else "first_ns"
+
+
 def to_native(records: Sequence[Record]) -> bytes:
     """One block of columns. Cut short it is refused whole, where RowBinary may be taken in part."""
     parts = [_varint(len(TYPES)), _varint(len(records))]

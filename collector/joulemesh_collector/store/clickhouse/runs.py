@@ -24,6 +24,7 @@ from joulemesh_proto.v1 import marks_pb2
 
 _LATE_NS = 300 * 10**9
 """Far longer than a write is tried for."""
+_OF_A_RUN = Kind.RUN, Kind.MARK, Kind.RUN_EDGE, Kind.NAMING, Kind.RESULT, Kind.RESULT_REPORT
 _naming_in = msgpack.Decoder(Naming).decode
 
 
@@ -210,8 +211,10 @@ class ClickHouseRuns(ClickHouseBase):
     def delete_run(self, run_id: str) -> None:
         if not run_id:  # Streams of no one run have the empty id.
             return
-        owners = [digest(run_id), *(stream.key for stream in self.run_streams(run_id))]
-        rows = self._first.select(Kind, " OR ".join(among("owner", owners)), bare=True)
+        # A device or a note of that name has the same digest.
+        rows = self._first.select(_OF_A_RUN, f"owner = {digest(run_id)}", bare=True)
+        for where in among("owner", (stream.key for stream in self.run_streams(run_id))):
+            rows += self._first.select(Kind, where, bare=True)
         self._write(self._first, [row.removal() for row in rows])
 
     def _has(self, run_id: str) -> bool:

@@ -2,7 +2,7 @@
 
 import secrets
 import time
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, closing
 from typing import NamedTuple
 
 from joulemesh_collector.store.clickhouse.connection import Connection, ServerError, literal
@@ -13,6 +13,7 @@ from joulemesh_collector.store.location import Servers
 FORMAT = 1
 _NOT_THERE = (60, 81)
 _BEING_CREATED = (57, 82, 242)
+"""The errors that come while another process is creating the same."""
 _ATTEMPTS = 100
 
 
@@ -65,18 +66,14 @@ def store_id(servers: Servers, *, create: bool) -> str:
             raise StoreError(f"cannot open the store {servers}: {'; '.join(failures)}")
         if not create:
             raise StoreError(f"there is no store at {servers}; check the name of its database")
-        try:
-            for _ in range(_ATTEMPTS):
-                with suppress(_BusyError):
-                    return _create(shards, servers.database)
-                time.sleep(0.1)
-            return _create(shards, servers.database)
-        except StoreError as error:
-            raise StoreError(f"cannot create the store {servers}: {error}") from None
-
-
-class _BusyError(StoreError):
-    """Another process is creating the same."""
+        attempts = 0
+        while True:
+            try:
+                return _create(shards, servers.database)
+            except ServerError as error:
+                if error.code not in _BEING_CREATED or (attempts := attempts + 1) > _ATTEMPTS:
+                    raise StoreError(f"cannot create the store {servers}: {error}") from None
+            time.sleep(0.1)
 
 
 def _create(shards: list[list[Connection]], database: str) -> str:
@@ -90,26 +87,27 @@ def _create(shards: list[list[Connection]], database: str) -> str:
                 "SELECT {} AS id, {} AS store_format, {} AS shard, {} AS shards, {} AS replicas"
             )
             view = select.format(literal(chosen), FORMAT, *place)
-            _define(connection, f"DATABASE IF NOT EXISTS `{database}`")
-            _define(connection, f"VIEW IF NOT EXISTS `{database}`.identity AS {view}")
+            connection.ask(f"CREATE DATABASE IF NOT EXISTS `{database}`")
+            connection.ask(f"CREATE VIEW IF NOT EXISTS `{database}`.identity AS {view}")
             if not (found := identity(connection, database)):
-                raise _BusyError(f"{connection.host}: the database {database} has vanished")
+                vanished = f"{connection.host}: the database {database} has vanished"
+                raise ServerError(vanished, _BEING_CREATED[0])
             if found[2:5] != place or (views and found.id != chosen):
-                raise StoreError(
+                raise ServerError(
                     f"{connection.host} has a part of another store in the database {database};"
                     " drop that database, or name another"
                 )
             chosen = found.id
-            _define(connection, table(database, found, replica))
+            connection.ask(_table(database, found, replica))
             views.append((connection, select.format(literal(chosen), FORMAT, *place)))
         # A replica can tell that it is current only from a log that has an entry.
-        _run(replicas[0], insert(database), to_native([Record(Kind.FOUNDED)]))
+        replicas[0].ask(insert(database), to_native([Record(Kind.FOUNDED)]))
     for connection, view in views:
-        _define(connection, f"VIEW IF NOT EXISTS `{database}`.ready AS {view}")
+        connection.ask(f"CREATE VIEW IF NOT EXISTS `{database}`.ready AS {view}")
     return chosen
 
 
-def table(database: str, place: Identity, replica: int) -> str:
+def _table(database: str, place: Identity, replica: int) -> str:
     columns = ", ".join(f"{name} {type_name}" for name, type_name in TYPES.items())
     engine = "ReplacingMergeTree(version)"
     if place.replicas > 1:
@@ -123,23 +121,10 @@ def table(database: str, place: Identity, replica: int) -> str:
         if place.replicas > 1:
             settings += ", min_compressed_bytes_to_fsync_after_fetch = 1"
     return (
-        f"TABLE IF NOT EXISTS `{database}`.records ({columns}) ENGINE = {engine}"
+        f"CREATE TABLE IF NOT EXISTS `{database}`.records ({columns}) ENGINE = {engine}"
         f" ORDER BY ({KEY}) SETTINGS {settings}"
     )
 
 
 def insert(database: str) -> str:
     return f"INSERT INTO `{database}`.records FORMAT Native"
-
-
-def _define(connection: Connection, what: str) -> None:
-    _run(connection, f"CREATE {what}")
-
-
-def _run(connection: Connection, sql: str, data: bytes | None = None) -> None:
-    try:
-        connection.ask(sql, data)
-    except ServerError as error:
-        if error.code in _BEING_CREATED:
-            raise _BusyError(str(error)) from None
-        raise

@@ -17,7 +17,7 @@ from joulemesh_collector.store.clickhouse.records import Kind, Record, among, di
 from joulemesh_collector.store.clickhouse.runs import ClickHouseRuns, NewMark
 from joulemesh_collector.store.clickhouse.shard import Shard
 from joulemesh_collector.store.clickhouse.upkeep import ClickHouseUpkeep
-from joulemesh_collector.store.interface import Delivery, Loss, Opened, StoreError, Stream
+from joulemesh_collector.store.interface import Delivery, Loss, Opened, Store, StoreError, Stream
 from joulemesh_collector.store.location import Servers
 from joulemesh_proto.v1 import ingest_pb2, readings_pb2
 
@@ -29,9 +29,11 @@ class ClickHouseStore(
     ClickHouseChunks,
     ClickHouseUpkeep,
     ClickHouseLedger,
+    Store,
 ):
     def __init__(self, servers: Servers, *, create: bool = True, moving: bool = False) -> None:
         super().__init__(servers, create=create)
+        self._listed, self._emptied = {}, defaultdict(list)
         self._written: dict[int, Head] = {}
         """As this object last wrote or read them. Another collector may have gone further since."""
         try:
@@ -42,12 +44,6 @@ class ClickHouseStore(
         except StoreError:
             self.close()
             raise
-
-    def open_stream(self, origin: ingest_pb2.Origin) -> Stream:
-        [opened] = self.open_streams([origin])
-        if isinstance(opened, StoreError):
-            raise opened
-        return opened.stream
 
     def open_streams(self, origins: Sequence[ingest_pb2.Origin]) -> list[Opened | StoreError]:
         self._end_cohort()

@@ -7,8 +7,6 @@ parts. It never merges large ones, so `shrink` has it rewrite them without those
 import struct
 from collections import defaultdict
 from collections.abc import Collection, Iterable
-from functools import cached_property
-from itertools import zip_longest
 
 from msgspec import msgpack
 
@@ -29,11 +27,8 @@ _ALL = *_READINGS, Kind.THINNED
 class ClickHouseUpkeep(ClickHouseBase):
     _released_bytes = 0
     """Of the rows that this object has removed since it last shrank the store."""
-
-    @cached_property
-    def _emptied(self) -> dict[tuple[Kind, ...], dict[int, list[Window]]]:
-        """By kinds and stream, the spans in which every such row is dead since then."""
-        return defaultdict(lambda: defaultdict(list))
+    _emptied: dict[tuple[tuple[Kind, ...], int], list[Window]]
+    """By kinds and stream, the spans in which every such row is dead since then."""
 
     def usage(self) -> Usage:
         streams = sum(h.first_ns is not None for h in heads_in(self._everywhere(Kind.STREAM)))
@@ -42,34 +37,26 @@ class ClickHouseUpkeep(ClickHouseBase):
             sum(sum(shard.numbers("count()", kinds)) for shard in self.shards)
             for kinds in (Kind.BATCH, (Kind.CHUNK, Kind.THINNED), Kind.EXCHANGE)
         )
-        return Usage(schema.FORMAT, self.used_bytes(), runs, streams, *counts)
+        return Usage(schema.FORMAT, self.room().used_bytes, runs, streams, *counts)
 
-    def used_bytes(self) -> int:
-        """Of one replica of each shard."""
-        sql = f"SELECT sum(bytes_on_disk) FROM {self._parts} AND active"
-        on_disk = sum(int.from_bytes(shard.read(sql), "little") for shard in self.shards)
-        return max(0, on_disk - self._released_bytes)
-
-    @property
-    def _parts(self) -> str:
-        own = f"database = {literal(self.servers.database)} AND table = 'records'"
-        return f"system.parts WHERE {own}"
-
-    def room(self) -> Room | None:
-        """Less what it takes to rewrite the largest part. Before version 20, ClickHouse tells none."""
-        parts = "sumIf(bytes_on_disk, NOT active), maxIf(bytes_on_disk, active)"
+    def room(self) -> Room:
+        """Of one replica of each shard. Before version 20, ClickHouse tells nothing of its disks."""
+        parts = (
+            "SELECT sumIf(bytes_on_disk, active), sumIf(bytes_on_disk, NOT active),"
+            " maxIf(bytes_on_disk, active) FROM system.parts"
+            f" WHERE database = {literal(self.servers.database)} AND table = 'records'"
+        )
         disk = "SELECT free_space, total_space FROM system.disks WHERE name = 'default'"
-        rooms = []
+        used_bytes, disks = -self._released_bytes, []
         for shard in self.shards:
-            if shard.read("EXISTS TABLE system.disks") != b"\1":
-                return None
-            free, total = struct.unpack("<2Q", shard.read(disk))
-            replaced, largest = struct.unpack(
-                "<2Q", shard.read(f"SELECT {parts} FROM {self._parts}")
-            )
-            coming = replaced + self._released_bytes // len(self.shards)
-            rooms.append(Room(max(0, free - largest) + coming, total))
-        return min(rooms)
+            active, replaced, largest = struct.unpack("<3Q", shard.read(parts))
+            used_bytes += active
+            if shard.read("EXISTS TABLE system.disks") == b"\1":
+                free, total = struct.unpack("<2Q", shard.read(disk))
+                coming = replaced + self._released_bytes // len(self.shards)
+                # It takes as much again to rewrite the largest part.
+                disks.append((max(0, free - largest) + coming, total))
+        return Room(max(0, used_bytes), *(min(disks) if len(disks) == len(self.shards) else ()))
 
     def first_stamp(self, stream: int) -> int | None:
         return self._least("first_ns", _ALL, stream, "1")
@@ -127,14 +114,13 @@ class ClickHouseUpkeep(ClickHouseBase):
 
     def shrink(self) -> None:
         for shard in self.shards:
-            conditions = [
-                _within(kinds, {key: span for key, span in zip(own, layer, strict=True) if span})
-                for kinds, spans in self._emptied.items()
-                for own in [[key for key in spans if self.shard_of(key) is shard]]
-                for layer in zip_longest(*(merged(spans[key]) for key in own))
-            ]
-            if conditions:
-                shard.delete(" OR ".join(conditions))
+            # A condition takes one span of each stream, so a stream's nth go into the nth.
+            layers: dict[tuple[tuple[Kind, ...], int], dict[int, Window]] = defaultdict(dict)
+            for (kinds, stream), spans in self._emptied.items():
+                for nth, span in enumerate(merged(spans) if self.shard_of(stream) is shard else ()):
+                    layers[kinds, nth][stream] = span
+            if layers:
+                shard.delete(" OR ".join(_within(kinds, own) for (kinds, _), own in layers.items()))
         self._emptied.clear()
         self._released_bytes = 0
 
@@ -159,17 +145,13 @@ class ClickHouseUpkeep(ClickHouseBase):
         self._released_bytes += sum(len(r.body) for r in rows) - sum(len(r.body) for r in new)
         # Up to the first row that stays: one that came meanwhile, or a batch that is not claimed.
         start, end = bounded(span[0]), max(row.at for row in rows) + 1
-        inside = f"{_first(kinds)} > {start} AND at > {start} AND at < {end}"
+        inside = f"{records.first_stamp(kinds)} > {start} AND at > {start} AND at < {end}"
         stays = self._least("at", kinds, stream, inside)
-        self._emptied[kinds][stream].append((start, end if stays is None else stays))
+        self._emptied[kinds, stream].append((start, end if stays is None else stays))
 
     def _least(self, column: str, kinds: records.Kinds, stream: int, where: str) -> int | None:
         own, first = f"owner = {stream:d} AND {where}", f"ORDER BY {column} LIMIT 1"
         return min(self.shard_of(stream).numbers(column, kinds, own, first), default=None)
-
-
-def _first(kinds: tuple[Kind, ...]) -> str:
-    return "at" if kinds == (Kind.EXCHANGE,) else "first_ns"
 
 
 def _within(kinds: tuple[Kind, ...], spans: dict[int, Window]) -> str:
@@ -182,4 +164,6 @@ def _within(kinds: tuple[Kind, ...], spans: dict[int, Window]) -> str:
         f"transform(owner, {array(spans)}, {array(edges)}, toInt64(0))"
         for edges in zip(*spans.values(), strict=True)
     )
-    return f"({records.of_kinds(kinds)} AND {_first(kinds)} > {starts} AND at < {ends})"
+    return (
+        f"({records.of_kinds(kinds)} AND {records.first_stamp(kinds)} > {starts} AND at < {ends})"
+    )

@@ -9,19 +9,12 @@ from collections.abc import Sequence
 from itertools import accumulate
 
 from joulemesh_collector.model.run import Window
-from joulemesh_collector.store.batches import without_rollup
+from joulemesh_collector.store.batches import parsed, without_rollup
 from joulemesh_collector.store.interface import Compaction, Renewal
 from joulemesh_collector.store.sqlite.base import SqliteBase
 from joulemesh_proto.v1 import ingest_pb2
 
 _CHUNKS_PER_COMMIT = 32
-
-
-def parsed(body: bytes, rollup: bytes | None = None) -> ingest_pb2.Batch:
-    batch = ingest_pb2.Batch.FromString(body)
-    if rollup:
-        batch.rollup = rollup
-    return batch
 
 
 class SqliteChunks(SqliteBase):
@@ -40,12 +33,14 @@ class SqliteChunks(SqliteBase):
         )
         return [row[0] for row in rows]
 
-    def loose_batches(self, stream: int, ticks: int) -> list[ingest_pb2.Batch]:
-        oldest = "FROM batches WHERE stream = ? ORDER BY sequence LIMIT ?"
-        sizes = [size for (size,) in self._rows(f"SELECT ticks {oldest}", stream, ticks + 1)]
-        count = bisect_left([0, *accumulate(sizes)], ticks) + 1
-        rows = self._rows(f"SELECT batch {oldest}", stream, count)
-        return [ingest_pb2.Batch.FromString(row[0]) for row in rows[:-1]]
+    def loose_batches(self, streams: list[int], ticks: int) -> dict[int, list[ingest_pb2.Batch]]:
+        oldest, found = "FROM batches WHERE stream = ? ORDER BY sequence LIMIT ?", {}
+        for stream in streams:
+            sizes = [size for (size,) in self._rows(f"SELECT ticks {oldest}", stream, ticks + 1)]
+            count = bisect_left([0, *accumulate(sizes)], ticks) + 1
+            rows = self._rows(f"SELECT batch {oldest}", stream, count)
+            found[stream] = [parsed(body) for (body,) in rows[:-1]]
+        return found
 
     def replace_batches(self, compactions: Sequence[Compaction]) -> int:
         replaced = 0

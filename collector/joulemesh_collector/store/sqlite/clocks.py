@@ -43,10 +43,6 @@ class SqliteClocks(SqliteBase):
         with self._writing():
             self._add_wall_pairs(-epoch, pairs)
 
-    def epoch_wall_pairs(self, epoch: int) -> list[tuple[int, int]]:
-        """In place of a stream's key they have their epoch's id, negated."""
-        return self.wall_pairs(-epoch)
-
     def epochs(self) -> list[Epoch]:
         return [Epoch(*row) for row in self._rows("SELECT * FROM epochs ORDER BY start_ns")]
 

@@ -2,14 +2,16 @@
 
 import shutil
 import sqlite3
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
+from contextlib import suppress
 from json import dumps
+from typing import Any
 
 from joulemesh_collector.model.run import Window
+from joulemesh_collector.store.batches import parsed
 from joulemesh_collector.store.interface import EXCHANGES_AROUND, Room, StoreError, Thinning, Usage
 from joulemesh_collector.store.sqlite import database
 from joulemesh_collector.store.sqlite.base import SqliteBase
-from joulemesh_collector.store.sqlite.chunks import parsed
 
 # Ingest waits for each commit here, so they are kept short.
 _ROWS_PER_COMMIT = 1000
@@ -25,7 +27,10 @@ _READINGS = {
     "rolled_chunks": _INSIDE,
     "batches": f"{_INSIDE} AND sequence < (SELECT max(sequence) FROM batches WHERE stream = ?1)",
 }
-_REMOVABLE = _READINGS | {"thinned": _INSIDE}
+_THINNED = {"thinned": _INSIDE}
+_REMOVABLE = _READINGS | _THINNED
+_Row = tuple[int, str, int, Any]
+"""Its last stamp, table and rowid, and one more column."""
 
 
 class SqlitePruning(SqliteBase):
@@ -38,28 +43,21 @@ class SqlitePruning(SqliteBase):
         size = sum(file.stat().st_size for file in files if file.exists())
         return Usage(database.FORMAT, size, runs, kept, batches, sum(chunks), exchanges)
 
-    def used_bytes(self) -> int:
-        query = (
-            "SELECT (page_count - freelist_count) * page_size"
+    def room(self) -> Room:
+        [(used_bytes, unused_bytes)] = self._rows(
+            "SELECT (page_count - freelist_count) * page_size, freelist_count * page_size"
             " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
         )
-        return int(self._rows(query)[0][0])
-
-    def room(self) -> Room | None:
-        query = "SELECT freelist_count * page_size FROM pragma_freelist_count, pragma_page_size"
-        try:
+        with suppress(OSError):
             total, _, free = shutil.disk_usage(self._path)
-        except OSError:
-            return None
-        # Some file systems tell no size.
-        return Room(free + self._rows(query)[0][0], total) if total else None
+            if total:  # Some file systems tell no size.
+                return Room(used_bytes, free + unused_bytes, total)
+        return Room(used_bytes)
 
     def first_stamp(self, stream: int) -> int | None:
-        firsts = (f"SELECT min(first_ns) AS at FROM {t} WHERE stream = ?1" for t in _REMOVABLE)
-        found: int | None = self._rows(
-            f"SELECT min(at) FROM ({' UNION ALL '.join(firsts)})", stream
-        )[0][0]
-        return found
+        firsts = (f"SELECT min(first_ns) FROM {table} WHERE stream = ?1" for table in _REMOVABLE)
+        rows = self._rows(" UNION ALL ".join(firsts), stream)
+        return min((at_ns for (at_ns,) in rows if at_ns is not None), default=None)
 
     def runs_marked_since(self, seen: int) -> tuple[list[str], int]:
         rows = self._rows(
@@ -70,28 +68,18 @@ class SqlitePruning(SqliteBase):
         return [row[0] for row in rows if row[2]], max((row[1] for row in rows), default=seen)
 
     def first_prunable(self, stream: int, span: Window, *, thinned: bool = False) -> int | None:
-        tables = ["thinned"] if thinned else _READINGS
-        queries = (f"SELECT min(last_ns) FROM {t} WHERE {_REMOVABLE[t]}" for t in tables)
-        ends = [self._rows(query, stream, *span)[0][0] for query in queries]
-        return min((end for end in ends if end is not None), default=None)
+        oldest = self._inside(_THINNED if thinned else _READINGS, stream, span, most=1)
+        return oldest[0][0] if oldest else None
 
     def thin(self, stream: int, span: Window, convert: Thinning) -> int:
-        def listed(columns: str) -> list[tuple[int, str, int, bytes]]:
-            each = (
-                f"SELECT last_ns, '{table}', rowid, {columns} FROM {table} WHERE {where}"
-                for table, where in _READINGS.items()
-            )
-            return sorted(self._rows(" UNION ALL ".join(each), stream, *span))
-
-        if not (rows := listed("batch")):
+        if not (rows := self._inside(_READINGS, stream, span, "batch")):
             return 0
         made = convert([parsed(row[-1]) for row in rows])
         with self._writing() as db:
             # A compaction meanwhile has moved some of them.
-            if [row[:-1] for row in listed("NULL")] != [row[:-1] for row in rows]:
+            if [r[:-1] for r in self._inside(_READINGS, stream, span)] != [r[:-1] for r in rows]:
                 return 0
-            for _, table, rowid, _ in rows:
-                db.execute(f"DELETE FROM {table} WHERE rowid = ?", (rowid,))
+            self._delete(rows)
             db.executemany(
                 "INSERT INTO thinned VALUES (?, ?, ?, ?)",
                 [(stream, each.first_ns, each.last_ns, each.SerializeToString()) for each in made],
@@ -100,9 +88,15 @@ class SqlitePruning(SqliteBase):
 
     def prune(self, stream: int, span: Window) -> int:
         removed = 0
-        while any(self.first_prunable(stream, span, thinned=t) is not None for t in (True, False)):
-            with self._writing():
-                removed += sum(self._prune_some(table, stream, span) for table in _REMOVABLE)
+        while self._inside(_REMOVABLE, stream, span, most=1):
+            with self._writing() as db:
+                if rows := self._inside(_REMOVABLE, stream, span, "first_ns", _ROWS_PER_COMMIT):
+                    removed += len(rows)
+                    # One record stands for all that has gone from this span, now and earlier.
+                    rows += self._inside({"pruned": _INSIDE}, stream, span, "first_ns")
+                    self._delete(rows)
+                    whole = min(row[-1] for row in rows), max(row[0] for row in rows)
+                    db.execute("INSERT INTO pruned VALUES (?, ?, ?)", (stream, *whole))
         return removed
 
     def prune_exchanges(self, stream: int, span: Window) -> None:
@@ -177,24 +171,21 @@ class SqlitePruning(SqliteBase):
         except sqlite3.Error as error:
             raise StoreError(f"cannot shrink the store {self._path}: {error}") from None
 
-    def _prune_some(self, table: str, stream: int, span: Window) -> int:
-        rows: Sequence[tuple[int, int, int]] = self._rows(
-            f"SELECT rowid, first_ns, last_ns FROM {table} WHERE {_REMOVABLE[table]}"
-            " ORDER BY last_ns LIMIT ?4",
-            *(stream, *span, _ROWS_PER_COMMIT),
+    def _inside(
+        self, tables: dict[str, str], stream: int, span: Window, column: str = "0", most: int = -1
+    ) -> list[_Row]:
+        """The rows that meet their tables' conditions, the oldest first."""
+        each = (
+            f"SELECT last_ns, '{table}', rowid, {column} FROM {table} WHERE {where}"
+            for table, where in tables.items()
         )
-        if rows:
-            self._db.executemany(f"DELETE FROM {table} WHERE rowid = ?", [r[:1] for r in rows])
-            # One record stands for all that has gone from this span, now and earlier.
-            earlier = self._rows(
-                f"SELECT rowid, first_ns, last_ns FROM pruned WHERE {_INSIDE}", stream, *span
-            )
-            self._db.executemany("DELETE FROM pruned WHERE rowid = ?", [r[:1] for r in earlier])
-            _, firsts, lasts = zip(*rows, *earlier, strict=True)
-            self._db.execute(
-                "INSERT INTO pruned VALUES (?, ?, ?)", (stream, min(firsts), max(lasts))
-            )
-        return len(rows)
+        return sorted(
+            self._rows(f"{' UNION ALL '.join(each)} ORDER BY 1 LIMIT ?4", stream, *span, most)
+        )
+
+    def _delete(self, rows: list[_Row]) -> None:
+        for _, table, rowid, _ in rows:
+            self._db.execute(f"DELETE FROM {table} WHERE rowid = ?", (rowid,))
 
     def _empty(self, stream: int) -> None:
         for table in _OF_A_STREAM:

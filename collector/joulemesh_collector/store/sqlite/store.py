@@ -6,16 +6,17 @@ from operator import itemgetter
 from typing import Any
 
 from joulemesh_collector.model.run import Window
-from joulemesh_collector.store.batches import body_of, ticks_of
+from joulemesh_collector.store.batches import body_of, parsed, ticks_of
 from joulemesh_collector.store.interface import (
     Delivery,
     Loss,
     Opened,
     Outline,
+    Store,
     StoreError,
     Stream,
 )
-from joulemesh_collector.store.sqlite.chunks import SqliteChunks, parsed
+from joulemesh_collector.store.sqlite.chunks import SqliteChunks
 from joulemesh_collector.store.sqlite.clocks import SqliteClocks
 from joulemesh_collector.store.sqlite.ledger import SqliteLedger
 from joulemesh_collector.store.sqlite.pruning import SqlitePruning
@@ -29,13 +30,16 @@ _OPEN_LOSS = "WHERE stream = ?1 AND before_ns IS NULL"
 _IN_STEP = f" AND cursor = ?2 - 1 AND NOT EXISTS (SELECT 1 FROM losses {_OPEN_LOSS})"
 
 
-class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteLedger):
-    def open_stream(self, origin: ingest_pb2.Origin) -> Stream:
-        self._create([origin])
-        return self._streams("spool_id = ?", origin.spool_id)[0]
-
+class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteLedger, Store):
     def open_streams(self, origins: Sequence[ingest_pb2.Origin]) -> list[Opened | StoreError]:
-        self._create(origins)
+        known = self.cursors(origin.spool_id for origin in origins)
+        if new := [origin for origin in origins if origin.spool_id not in known]:
+            with self._writing() as db:
+                db.executemany(
+                    "INSERT OR IGNORE INTO streams (spool_id, agent, run_id, origin)"
+                    " VALUES (?, ?, ?, ?)",
+                    [(o.spool_id, o.agent, o.run_id, o.SerializeToString()) for o in new],
+                )
         streams = (self._streams("spool_id = ?", origin.spool_id)[0] for origin in origins)
         return [Opened(stream, self.layouts(stream.key)) for stream in streams]
 
@@ -121,16 +125,6 @@ class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteL
     def losses(self, stream: int) -> list[Loss]:
         query = "SELECT batches, after_ns, before_ns, reason FROM losses WHERE stream = ?"
         return [Loss(*row) for row in self._rows(query, stream)]
-
-    def _create(self, origins: Sequence[ingest_pb2.Origin]) -> None:
-        known = self.cursors(origin.spool_id for origin in origins)
-        if new := [origin for origin in origins if origin.spool_id not in known]:
-            with self._writing() as db:
-                db.executemany(
-                    "INSERT OR IGNORE INTO streams (spool_id, agent, run_id, origin)"
-                    " VALUES (?, ?, ?, ?)",
-                    [(o.spool_id, o.agent, o.run_id, o.SerializeToString()) for o in new],
-                )
 
     def _streams(self, where: str, *parameters: object) -> list[Stream]:
         rows = self._rows(f"{_STREAMS} WHERE {where} ORDER BY key", *parameters)
