@@ -121,6 +121,6 @@ def wall_pair_record(stream: int, clock_ns: int, wall_ns: int) -> Record:
     return Record(Kind.WALL_PAIR, stream, clock_ns, body=msgpack.encode(wall_ns))
 
 
-def device_record(name: str, agent: str, role: str, order: int) -> Record:
+def device_record(name: str, agent: str, role: str, order: int = 0) -> Record:
     body = msgpack.encode((name, agent, role))
     return Record(Kind.DEVICE, digest(name), digest(agent), version=order, body=body)

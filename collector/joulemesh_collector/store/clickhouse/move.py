@@ -5,14 +5,15 @@ has been checked, nothing else opens the target.
 """
 
 import json
-from collections import Counter
 from collections.abc import Iterable, Iterator
 from contextlib import closing
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
 from msgspec import msgpack
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.naming import Naming
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.store import ownership
@@ -71,9 +72,11 @@ def move(folder: Path, servers: Servers) -> Moved:
             )
         if not (already := bool(earlier and earlier[0].version)):
             first.write([begun])
-            copy = _Copy(source, target)
-            copy.write()
-            copy.check()
+            marked = [row[0] for row in source.table("SELECT DISTINCT run_id FROM marks")]
+            _copy(source, target, marked)
+            facts = zip(_facts(source, marked), _facts(target, marked), strict=True)
+            if what := next((here[0] for here, there in facts if here != there), None):
+                raise StoreError(f"the copy in {servers} differs from the source in {what}")
             if _state(source) != state:
                 raise StoreError(
                     f"the store in {folder} changed during the move; end the commands that use it,"
@@ -90,144 +93,102 @@ def _state(source: _Source) -> int:
 
 def _slices(stream: Stream) -> list[Window]:
     """So that a long stream is never in memory whole."""
-    if (
-        stream.first_ns is None
-        or stream.last_ns is None
-        or stream.last_ns - stream.first_ns < _SLICE_NS
-    ):
+    first_ns, last_ns = stream.first_ns or 0, stream.last_ns or 0
+    if last_ns - first_ns < _SLICE_NS:
         return [_EVER]
-    step_ns = max(_SLICE_NS, (stream.last_ns - stream.first_ns) // _MOST_SLICES)
-    return [(at, at + step_ns - 1) for at in range(stream.first_ns, stream.last_ns + 1, step_ns)]
+    step_ns = max(_SLICE_NS, (last_ns - first_ns) // _MOST_SLICES)
+    return [(at, at + step_ns - 1) for at in range(first_ns, last_ns + 1, step_ns)]
 
 
 def _ending_in(store: Store, stream: int, span: Window) -> Iterator[ingest_pb2.Batch]:
     return (batch for batch in store.batches(stream, *span) if batch.last_ns <= span[1])
 
 
-class _Copy:
-    def __init__(self, source: _Source, target: ClickHouseStore) -> None:
-        self._source, self._target = source, target
-        self._streams = source.all_streams()
-        self._keys = {
-            s.key: target.new_key(s.origin.spool_id, target.home(s.origin.agent, s.origin.run_id))
-            for s in self._streams
-        }
-        self._marked = [row[0] for row in source.table("SELECT DISTINCT run_id FROM marks")]
-        self._waiting: dict[Shard, list[Record]] = {shard: [] for shard in target.shards}
-        self._sizes: Counter[Shard] = Counter()
+def _copy(source: _Source, target: ClickHouseStore, marked: list[str]) -> None:
+    streams = source.all_streams()
+    keys = {
+        s.key: target.new_key(s.origin.spool_id, target.home(s.origin.agent, s.origin.run_id))
+        for s in streams
+    }
+    _write(target.shards[0], chain(_shared_records(source, marked, keys), _ledger_records(source)))
+    devices = source.table("SELECT name, agent, role FROM devices")
+    for home, own in grouped(devices, lambda device: target.home(device[1])).items():
+        _write(target.shards[home], (heads.device_record(*device) for device in own))
+    meetings: dict[int, dict[int, Window]] = {key: {} for key in keys}
+    for epoch, key, *span in source.table("SELECT epoch, stream, first_ns, last_ns FROM meetings"):
+        meetings[key][epoch] = span[0], span[1]
+    for shard, held in grouped(streams, lambda stream: target.shard_of(keys[stream.key])).items():
+        rows = (_stream_records(source, each, keys[each.key], meetings[each.key]) for each in held)
+        _write(shard, chain.from_iterable(rows))
 
-    def write(self) -> None:
-        source, target = self._source, self._target
-        self._put(target.shards[0], self._shared_records())
-        self._put(target.shards[0], _ledger_records(source))
-        for name, agent, role in source.table("SELECT name, agent, role FROM devices"):
-            self._put(
-                target.shards[target.home(agent)], [heads.device_record(name, agent, role, 0)]
-            )
-        meetings: dict[int, dict[int, Window]] = {key: {} for key in self._keys}
-        for epoch, stream, *span in source.table(
-            "SELECT epoch, stream, first_ns, last_ns FROM meetings"
-        ):
-            meetings[stream][epoch] = span[0], span[1]
-        for stream in self._streams:
-            rows = self._stream_records(stream, meetings[stream.key])
-            self._put(target.shard_of(self._keys[stream.key]), rows)
-        for shard, waiting in self._waiting.items():
+
+def _write(shard: Shard, rows: Iterable[Record]) -> None:
+    waiting, size = [], 0
+    for row in rows:
+        waiting.append(row)
+        size += len(row.body) + 64
+        if size > _BYTES_PER_INSERT:
             shard.write(waiting)
+            waiting, size = [], 0
+    shard.write(waiting)
 
-    def check(self) -> None:
-        """Asks both stores what a report would ask."""
-        source, target = self._source, self._target
 
-        def same(what: str, here: object, there: object) -> None:
-            if here != there:
-                raise StoreError(f"the copy in {target.servers} differs from the source in {what}")
+def _shared_records(source: _Source, marked: list[str], keys: dict[int, int]) -> Iterator[Record]:
+    yield from map(epoch_record, source.epochs())
+    for epoch in (0, *(each.id for each in source.epochs())):
+        yield from (heads.wall_pair_record(-epoch, *p) for p in source.epoch_wall_pairs(epoch))
+    for run_id in marked:
+        for order, (key, mark) in enumerate(source.marks(run_id)):
+            new = runs.NewMark(mark, keys.get(key or 0, 0), order, None)
+            yield runs.mark_record(new, order)
+        yield from _naming_records(source, run_id)
+        if kept := _result(source, run_id):
+            yield from runs.result_records(run_id, *kept, 0)
+    yield Record(Kind.SYSTEM, body=source.system().encode())
+    for run in source.table("SELECT id, name, system, number, id IN scheduled_runs FROM runs"):
+        yield runs.run_record(*run)
+    for run_id, own, *edges in source.table(
+        "SELECT run_id, embedded, start_ns, end_ns FROM run_spans"
+    ):
+        for end, line_ns in enumerate(edges):
+            if line_ns is not None:
+                yield runs.edge_record(run_id, line_ns, 0, end=bool(end), embedded=bool(own))
+    for agent, *span in source.table("SELECT agent, first_ns, last_ns FROM forgotten"):
+        yield Record(Kind.FORGOTTEN, digest(agent), *span)
+    for key, span in source.table(
+        "SELECT CAST(substr(key, 9) AS INTEGER), value FROM meta WHERE key GLOB 'refused *'"
+    ):
+        if key in keys:
+            yield from runs.refusal_records(keys[key], *json.loads(span))
 
-        streams = [stream._replace(key=self._keys[stream.key]) for stream in self._streams]
-        same("its streams", streams, target.all_streams())
-        same("its counts", source.usage()[2:], target.usage()[2:])
-        same("its runs, devices or clocks", _shared_facts(source), _shared_facts(target))
-        for run_id in self._marked:
-            marks = [(self._keys.get(key or 0), mark) for key, mark in source.marks(run_id)]
-            same(f"the run {run_id}", marks, target.marks(run_id))
-            same(f"the run {run_id}", source.run_system(run_id), target.run_system(run_id))
-            same(f"the run {run_id}", _result(source, run_id), _result(target, run_id))
-        for index, stream in enumerate(self._streams):
-            if index % _STREAMS_PER_CHECK == 0:
-                short = [
-                    s for s in self._streams[index:][:_STREAMS_PER_CHECK] if _slices(s) == [_EVER]
-                ]
-                target.read_ahead(self._keys[each.key] for each in short)
-            what, key = f"the readings of {stream.origin.agent!r}", self._keys[stream.key]
-            same(what, _stream_facts(source, stream.key), _stream_facts(target, key))
-            for span in _slices(stream):
-                here, there = _ending_in(source, stream.key, span), _ending_in(target, key, span)
-                same(what, _bytes(here), _bytes(there))
 
-    def _put(self, shard: Shard, rows: Iterable[Record]) -> None:
-        for row in rows:
-            self._waiting[shard].append(row)
-            self._sizes[shard] += len(row.body) + 64
-            if self._sizes[shard] > _BYTES_PER_INSERT:
-                shard.write(self._waiting[shard])
-                self._waiting[shard], self._sizes[shard] = [], 0
-
-    def _shared_records(self) -> Iterator[Record]:
-        source = self._source
-        yield from map(epoch_record, source.epochs())
-        for epoch in (0, *(each.id for each in source.epochs())):
-            yield from (heads.wall_pair_record(-epoch, *p) for p in source.epoch_wall_pairs(epoch))
-        for run_id in self._marked:
-            for order, (key, mark) in enumerate(source.marks(run_id)):
-                new = runs.NewMark(mark, self._keys.get(key or 0, 0), order, None)
-                yield runs.mark_record(new, order)
-            yield from _naming_records(source, run_id)
-            if kept := _result(source, run_id):
-                yield from runs.result_records(run_id, *kept, 0)
-        yield Record(Kind.SYSTEM, body=source.system().encode())
-        for run in source.table("SELECT id, name, system, number, id IN scheduled_runs FROM runs"):
-            yield runs.run_record(*run)
-        for run_id, own, *edges in source.table(
-            "SELECT run_id, embedded, start_ns, end_ns FROM run_spans"
-        ):
-            for end, line_ns in enumerate(edges):
-                if line_ns is not None:
-                    yield runs.edge_record(run_id, line_ns, 0, end=bool(end), embedded=bool(own))
-        for agent, *span in source.table("SELECT agent, first_ns, last_ns FROM forgotten"):
-            yield Record(Kind.FORGOTTEN, digest(agent), *span)
-        for key, span in source.table(
-            "SELECT CAST(substr(key, 9) AS INTEGER), value FROM meta WHERE key GLOB 'refused *'"
-        ):
-            if key in self._keys:
-                yield from runs.refusal_records(self._keys[key], *json.loads(span))
-
-    def _stream_records(self, stream: Stream, meetings: dict[int, Window]) -> Iterator[Record]:
-        source, key = self._source, self._keys[stream.key]
-        head = heads.Head.of(key, stream.origin, stream.key)
-        for layout in source.layouts(stream.key):
-            yield next(head.add_layout(layout, 0))
-        loose = {
-            row[0]
-            for row in source.table("SELECT sequence FROM batches WHERE stream = ?", stream.key)
-        }
-        for part, span in enumerate(_slices(stream)):
-            for index, batch in enumerate(_ending_in(source, stream.key, span)):
-                # A damaged batch that compaction kept as it came has a number, but is a chunk.
-                if batch.sequence in loose:
-                    yield head.add_readings(batch)
-                else:
-                    yield from chunk_records(key, batch, -1, part, index)
-        yield from head.add_wall_pairs(source.wall_pairs(stream.key))
-        yield from head.add_exchanges(source.exchanges(stream.key, *_EVER))
-        losses = source.losses(stream.key)
-        for index, loss in enumerate(losses, -len(losses)):
-            yield Record(Kind.LOSS, key, index, body=msgpack.encode(loss))
-        yield from (Record(Kind.PRUNED, key, *span) for span in source.pruned(stream.key))
-        if newest := source.last_batch(stream.key):
-            head.newest = newest.last_ns, newest.sequence
-        head.cursor, head.first_ns, head.last_ns, head.final = stream[2:]
-        head.losing, head.meetings = any(loss.before_ns is None for loss in losses), meetings
-        yield head.record()
+def _stream_records(
+    source: _Source, stream: Stream, key: int, meetings: dict[int, Window]
+) -> Iterator[Record]:
+    head = heads.Head.of(key, stream.origin, stream.key)
+    for layout in source.layouts(stream.key):
+        yield next(head.add_layout(layout, 0))
+    loose = {
+        row[0] for row in source.table("SELECT sequence FROM batches WHERE stream = ?", stream.key)
+    }
+    for part, span in enumerate(_slices(stream)):
+        for index, batch in enumerate(_ending_in(source, stream.key, span)):
+            # A damaged batch that compaction kept as it came has a number, but is a chunk.
+            if batch.sequence in loose:
+                yield head.add_readings(batch)
+            else:
+                yield from chunk_records(key, batch, -1, part, index)
+    yield from head.add_wall_pairs(source.wall_pairs(stream.key))
+    yield from head.add_exchanges(source.exchanges(stream.key, *_EVER))
+    losses = source.losses(stream.key)
+    for index, loss in enumerate(losses, -len(losses)):
+        yield Record(Kind.LOSS, key, index, body=msgpack.encode(loss))
+    yield from (Record(Kind.PRUNED, key, *span) for span in source.pruned(stream.key))
+    if newest := source.last_batch(stream.key):
+        head.newest = newest.last_ns, newest.sequence
+    head.cursor, head.first_ns, head.last_ns, head.final = stream[2:]
+    head.losing, head.meetings = any(loss.before_ns is None for loss in losses), meetings
+    yield head.record()
 
 
 def _ledger_records(source: _Source) -> Iterator[Record]:
@@ -249,25 +210,31 @@ def _naming_records(store: Store, run_id: str) -> Iterator[Record]:
         yield runs.naming_record(run_id, Naming(name, now.labels), 0, 0, 0)
 
 
-def _bytes(batches: Iterable[ingest_pb2.Batch]) -> list[bytes]:
-    return sorted(batch.SerializeToString() for batch in batches)
-
-
-def _shared_facts(store: Store) -> object:
-    epochs = sorted(store.epochs(), key=lambda epoch: epoch.id)
-    return (
-        *(store.run_ids(), store.devices().keys(), epochs, store.epoch_wall_pairs(0)),
-        [store.epoch_wall_pairs(epoch.id) for epoch in epochs],
-        [[meeting[1:] for meeting in store.meetings(epoch.id)] for epoch in epochs],
-        [sorted(store.runs_near(*_EVER, embedded=own)) for own in (False, True)],
-        store.forgotten(store.devices(), _EVER),
-        sorted(store.refusals()),
-        store.run_entries(),
-        sorted(run.id for run in store.cluster_runs(*_EVER) if run.scheduled),
-        [(at, digest(page, store.page_detail(at[0]))) for at, page in store.pages(_EVER)],
-    )
-
-
-def _stream_facts(store: Store, key: int) -> object:
+def _facts(store: Store, marked: list[str]) -> Iterator[tuple[str, object]]:
+    """What a report would ask, and a name for each. Streams go by their spools, not their keys."""
+    streams, epochs = store.all_streams(), sorted(store.epochs(), key=lambda epoch: epoch.id)
+    yield "its streams", [stream[1:] for stream in streams]
+    yield "its counts", store.usage()[2:]
+    yield "its devices", (store.devices().keys(), store.forgotten(store.devices(), _EVER))
+    yield "its refused agents", sorted(store.refusals())
+    yield "its epochs", epochs
+    yield "its clocks", [store.epoch_wall_pairs(id_) for id_ in (0, *(each.id for each in epochs))]
+    yield "its clocks", [[met[1:] for met in store.meetings(epoch.id)] for epoch in epochs]
+    yield "its runs", (store.run_ids(), store.run_entries())
+    yield "its runs", [sorted(store.runs_near(*_EVER, embedded=own)) for own in (False, True)]
+    yield "its runs", sorted(run.id for run in store.cluster_runs(*_EVER) if run.scheduled)
+    pages = store.pages(_EVER)
+    yield "its ledger", [(at, digest(page, store.page_detail(at[0]))) for at, page in pages]
+    spools = {stream.key: stream.origin.spool_id for stream in streams}
+    for run_id in marked:
+        marks = [(spools.get(key or 0), mark) for key, mark in store.marks(run_id)]
+        yield f"the run {run_id}", (marks, store.run_system(run_id), _result(store, run_id))
     asked = store.layouts, store.losses, store.pruned, store.wall_pairs, store.last_batch
-    return [ask(key) for ask in asked], store.exchanges(key, *_EVER)
+    for index, stream in enumerate(streams):
+        if index % _STREAMS_PER_CHECK == 0 and isinstance(store, ClickHouseStore):
+            coming = streams[index:][:_STREAMS_PER_CHECK]
+            store.read_ahead(each.key for each in coming if _slices(each) == [_EVER])
+        what, key = f"the readings of {stream.origin.agent!r}", stream.key
+        yield what, ([ask(key) for ask in asked], store.exchanges(key, *_EVER))
+        for span in _slices(stream):
+            yield what, sorted(each.SerializeToString() for each in _ending_in(store, key, span))
