@@ -353,6 +353,19 @@ def test_what_is_thinned_stands_for_its_chunks_until_it_is_pruned(store, key):
     assert (spans(store, key), store.pruned(key)) == ([(10, 29), (70, 79)], [(30, 69)])
 
 
+def test_a_store_shrinks_after_streams_were_pruned_from_ever_and_from_a_kept_run_on(store):
+    late, starts = 10**12, {}
+    for number in range(6):
+        key = store.open_stream(wire.origin(f"spool {number}", f"n{number // 2}")).key
+        starts[key] = (-(2**63), 10 * late + 15)[number % 2]
+        put(store, key, wire.batch(1), wire.batch(2, first_ns=99 * late, last_ns=99 * late))
+        chunks = [chunk(late + n, late + n) for n in range(4)]
+        store.replace_batches([Compaction(key, [1], chunks)])
+        store.prune(key, (starts[key], 10 * late + 30))
+    store.shrink()
+    assert [len(spans(store, key)) for key in starts] == [2, 4] * 3
+
+
 def test_pages_and_notes_are_replaced(store):
     for window, detail in ((0, 10), b"a"), ((10, 20), b"b"), ((10, 30), None):
         store.put_page(window, bytes(window), detail)

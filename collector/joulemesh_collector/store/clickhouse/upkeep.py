@@ -158,7 +158,8 @@ def _within(kinds: tuple[Kind, ...], spans: dict[int, Window]) -> str:
     """The rows strictly inside a span of each stream."""
 
     def array(numbers: Iterable[int]) -> str:
-        return f"CAST([{','.join(f'{each:d}' for each in numbers)}] AS Array(Int64))"
+        # From text, since ClickHouse finds no one type for a large number and a negative one.
+        return f"CAST('[{','.join(f'{each:d}' for each in numbers)}]' AS Array(Int64))"
 
     starts, ends = (
         f"transform(owner, {array(spans)}, {array(edges)}, toInt64(0))"
