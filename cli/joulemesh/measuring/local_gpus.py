@@ -7,8 +7,6 @@ from contextlib import suppress
 from functools import cache
 from typing import NamedTuple
 
-from joulemesh_proto.errors import JoulemeshError
-
 _NVML_S = 5.0
 """A sick GPU can hold a call to its driver for ever."""
 
@@ -35,8 +33,9 @@ def find() -> LocalGpus:
 def of_amd(sys_root: str, dev_root: str) -> LocalGpus:
     """ROCm skips a GPU whose device file it cannot open."""
     from joulemesh_agent.sources.amd_gpus import runtime_gpus
+    from joulemesh_agent.sources.base import SourceError
 
-    with suppress(JoulemeshError):
+    with suppress(SourceError):
         gpus = runtime_gpus(sys_root)
         usable = (g for g in gpus if os.access(f"{dev_root}/dri/{g.file}", os.R_OK | os.W_OK))
         return LocalGpus(tuple(gpu.address for gpu in usable))

@@ -97,6 +97,13 @@ def test_amd_gpus_go_by_pci_address_and_the_runtimes_order(tree):
     assert local_gpus.of_amd(str(tree.root), str(tree.root)).names == ("0000:11:00.0",)
 
 
+def test_a_topology_that_cannot_be_listed_names_no_gpus(tmp_path):
+    nodes = tmp_path / "class/kfd/kfd/topology/nodes"
+    nodes.parent.mkdir(parents=True)
+    nodes.symlink_to(nodes)
+    assert local_gpus.of_amd(str(tmp_path), str(tmp_path)).names == ()
+
+
 def test_an_energy_counter_is_preferred(tree, monkeypatch):
     monkeypatch.setattr(amd_gpus, "monotonic", lambda: tree.now)
     chip = tree.amdgpu(3, power1_average=280_000_000)
