@@ -2,9 +2,9 @@
 
 import re
 from functools import partial
-from time import monotonic
 
 from joulemesh_agent.sources.base import AbsentError, Sample, SourceError
+from joulemesh_agent.sources.freshness import Freshness
 from joulemesh_agent.sources.sysfs import Attribute, SysfsConfig, SysfsSource, entries, peek
 from joulemesh_proto.channels import ENERGY, POWER, UNITS, Channel
 
@@ -23,7 +23,7 @@ class CraySource(SysfsSource):
         self._files: dict[Channel, Attribute] = {}
         self._state: dict[str, Attribute] = {}
         self._seen: dict[str, int] = {}
-        self._refreshed = 0.0
+        self._freshness = Freshness(_STALE_S)
         self._zeros: dict[Channel, float] | None = None
         """After a restart: what each counter read first."""
 
@@ -64,10 +64,8 @@ class CraySource(SysfsSource):
 
     def _sample(self) -> Sample:
         state, sample = self._snapshot()
-        seen, self._seen, now = self._seen, state, monotonic()
-        if "freshness" not in state or state["freshness"] != seen.get("freshness"):
-            self._refreshed = now
-        elif now - self._refreshed > _STALE_S:
+        seen, self._seen = self._seen, state
+        if "freshness" in state and self._freshness.is_stale(state["freshness"], 0):
             raise SourceError(f"{self._root}/freshness stands still; check the node's controller")
         if seen and state.get("generation") != seen.get("generation"):
             self._faults.append("the node's power cap was changed")

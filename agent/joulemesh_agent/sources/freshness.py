@@ -11,7 +11,8 @@ STALE = f"its time stamp is old, or has stood still, by more than {STALE_S:g} s"
 class Freshness:
     """Of one series. The stamping clock may be wrong, so a stamp that moves is fresh at any age."""
 
-    def __init__(self) -> None:
+    def __init__(self, stale_s: float = STALE_S) -> None:
+        self._stale_s = stale_s
         self._stamp: object = None
         self._value: float | None = None
         self._fresh_at = math.inf
@@ -29,4 +30,4 @@ class Freshness:
         elif value != self._value:
             self._fresh_at = max(self._fresh_at, now)
         self._stamp, self._value = stamp, value
-        return now - self._fresh_at > STALE_S
+        return now - self._fresh_at > self._stale_s

@@ -28,7 +28,6 @@ class _Port(NamedTuple):
     function: Path
     """The physical PCI function that it is on."""
     unit_bytes: int = 1
-    may_saturate: bool = False
     counts_wire: bool = False
     """Its counts include those of every other port on its function."""
 
@@ -63,7 +62,7 @@ class NetworkSource(SysfsSource):
             raise SourceError(f"{path} is gone")
         if (value := count(text)) is None:
             raise SourceError(f"{path} holds no count")
-        if port.may_saturate and value == _SATURATED:
+        if path.endswith(_PLAIN) and value == _SATURATED:
             raise SourceError(f"the 32-bit counter {path} is full; clear it with `perfquery -R`")
         return value * port.unit_bytes
 
@@ -79,14 +78,7 @@ class NetworkSource(SysfsSource):
                         # RoCE bypasses the kernel, and with it the Ethernet interface's counts.
                         roce = peek(f"{folder}/link_layer") == "Ethernet"
                         fabric = "ethernet" if roce else "infiniband"
-                        yield _Port(
-                            f"{adapter}/{number}",
-                            fabric,
-                            files,
-                            function,
-                            _WORD_BYTES,
-                            names is _PLAIN,
-                        )
+                        yield _Port(f"{adapter}/{number}", fabric, files, function, _WORD_BYTES)
                         break
 
     def _interfaces(self) -> Iterator[_Port]:

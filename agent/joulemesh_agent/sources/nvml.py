@@ -5,6 +5,7 @@ import contextlib
 import math
 import threading
 import time
+from collections import defaultdict
 from functools import cached_property, partial
 
 import pynvml
@@ -18,6 +19,7 @@ from joulemesh_agent.sources.base import (
     SourceError,
     UnreadableError,
 )
+from joulemesh_agent.sources.freshness import Freshness
 from joulemesh_agent.sources.local_log import unforeseen
 from joulemesh_agent.sources.nvml_gpu import Gpu, describe
 from joulemesh_agent.sources.nvml_guard import Guard, HungError
@@ -72,8 +74,7 @@ class NvmlSource(Source[NvmlConfig]):
         self._cheap: list[Tap] = []
         self._dear: list[Tap] = []
         self._scanned = self._counted = -math.inf
-        self._moved: dict[str, tuple[float, float]] = {}
-        """By counter: its last value, and when that was first seen."""
+        self._counters: dict[str, Freshness] = defaultdict(lambda: Freshness(_FROZEN_S))
         self._scan_faults: list[str] = []
         self._faults: dict[tuple[str, str], str] = {}
 
@@ -205,11 +206,10 @@ class NvmlSource(Source[NvmlConfig]):
         hangs = self._guard.hangs
         jobs = [(tap.gpu.position, partial(tap.call, tap.gpu.handle)) for tap in taps]
         answers = self._guard.run(jobs, self.config.hang_s)
-        now = time.monotonic()
         sample = self._blank.copy()
         for tap, answer in zip(taps, answers, strict=True):
             channel = tap.channel
-            if fault := self._judge(channel, answer, now):
+            if fault := self._judge(channel, answer):
                 if channel.meters_energy:
                     self._faults[tap.gpu.uuid, channel.name] = self._blame(tap.gpu, fault)
                 continue
@@ -220,18 +220,14 @@ class NvmlSource(Source[NvmlConfig]):
                 sample[channel] = answer
         return sample
 
-    def _judge(self, channel: Channel, answer: float | Exception | None, now: float) -> str:
+    def _judge(self, channel: Channel, answer: float | Exception | None) -> str:
         """What is wrong with an answer, if anything."""
         if isinstance(answer, Exception):
             return _explain(answer)
         if answer is None:
             return f"its {channel.quantity} reads 0 or is out of range"
-        if channel.quantity == ENERGY:
-            last = self._moved.get(channel.name)
-            if last is None or last[0] != answer:
-                self._moved[channel.name] = answer, now
-            elif now - last[1] > _FROZEN_S:
-                return "its energy counter stands still"
+        if channel.quantity == ENERGY and self._counters[channel.name].is_stale(answer, 0):
+            return "its energy counter stands still"
         return ""
 
     def _blame(self, gpu: Gpu, fault: str) -> str:

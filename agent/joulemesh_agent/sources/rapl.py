@@ -1,6 +1,7 @@
 """Energy counters of CPU packages and their memory, from the kernel's powercap class."""
 
 import re
+from functools import partial
 from typing import NamedTuple
 
 from joulemesh_agent.sources import pci
@@ -103,7 +104,7 @@ class RaplSource(SysfsSource):
         self._zones.append(_Zone(channel, self._keep(f"{self._root}/{zone}/energy_uj"), package))
 
     def _sample(self) -> Sample:
-        sample = {zone.channel: self._joules(zone) for zone in self._zones}
+        sample = {zone.channel: self._attempt(partial(self._joules, zone)) for zone in self._zones}
         psys, *others = self._zones
         if psys.channel.part != _PSYS:
             return sample
@@ -118,19 +119,15 @@ class RaplSource(SysfsSource):
         try:
             joules = zone.counter.number() / 1e6
         except DeniedError:
-            self._faults.append(
+            raise SourceError(
                 "permission denied: since Linux 5.10 only root may read RAPL; run the agent as"
                 f" root, or `sudo chmod a+r {self._root}/intel-rapl*/energy_uj`"
-            )
-            return None
-        except SourceError as error:
-            self._faults.append(str(error))
-            return None
+            ) from None
         if 0 < joules <= (zone.channel.wrap or _MAX_UJ / 1e6):
             return joules
         # A domain that the CPU lacks stays at 0.
         if joules or zone.package:
-            self._faults.append(f"{zone.counter.path} reads {joules:g} J, which is no reading")
+            raise SourceError(f"{zone.counter.path} reads {joules:g} J, which is no reading")
         return None
 
 

@@ -6,11 +6,8 @@ import os
 import time
 from abc import abstractmethod
 from collections.abc import Callable
-from typing import TypeVar
 
 from joulemesh_agent.sources.base import AbsentError, Sample, Source, SourceConfig, SourceError
-
-T = TypeVar("T")
 
 RESCAN_S = 30.0
 _PAGE = 4096
@@ -157,7 +154,7 @@ class SysfsSource(Source[SysfsConfig]):
         self._attributes.append(Attribute(path))
         return self._attributes[-1]
 
-    def _attempt(self, read: Callable[[], T]) -> T | None:
+    def _attempt(self, read: Callable[[], float | None]) -> float | None:
         try:
             return read()
         except SourceError as error:

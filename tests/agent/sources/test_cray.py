@@ -2,7 +2,7 @@
 
 import pytest
 
-from joulemesh_agent.sources import cray, sysfs
+from joulemesh_agent.sources import freshness, sysfs
 from joulemesh_agent.sources.base import SourceError
 from peers.hardware.sysfs import channels, trees, values
 
@@ -49,7 +49,7 @@ def test_a_changed_cap_is_told_and_the_readings_go_on(tree):
 
 
 def test_stale_files_are_no_reading(tree, monkeypatch):
-    monkeypatch.setattr(cray, "monotonic", lambda: tree.now)
+    monkeypatch.setattr(freshness, "monotonic", lambda: tree.now)
     node(tree, 0)
     source = tree.source("cray")
     values(source)
