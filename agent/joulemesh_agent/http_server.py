@@ -110,18 +110,13 @@ class _Handler(BaseHTTPRequestHandler):
     server: Listener
 
     def do_GET(self) -> None:
-        path, status = self.path.partition("?")[0], self.server.status
-        if path in ("/healthz", "/readyz"):
-            well = status.alive() if path == "/healthz" else status.ready()
-            self._json(
-                *(200, {"status": "ok"}) if well else (503, {"error": "it is not recording"})
-            )
-        elif path != "/metrics":
-            self._json(404, {"error": "it serves /metrics, /healthz and /readyz"})
-        elif refusal := self._refusal():
-            self._json(refusal[0], {"error": refusal[1]})
+        path = self.path.partition("?")[0]
+        if refusal := self._refusal(path):
+            self._send(refusal[0], json.dumps({"error": refusal[1]}).encode())
+        elif path == "/metrics":
+            self._send(200, self.server.status.metrics(), exposition.CONTENT_TYPE)
         else:
-            self._send(200, exposition.CONTENT_TYPE, status.metrics())
+            self._send(200, b'{"status": "ok"}')
 
     def version_string(self) -> str:
         return "joulemesh"
@@ -129,7 +124,12 @@ class _Handler(BaseHTTPRequestHandler):
     def log_message(self, format: str, *args: Any) -> None:
         """Probes would fill the log."""
 
-    def _refusal(self) -> tuple[int, str] | None:
+    def _refusal(self, path: str) -> tuple[int, str] | None:
+        probes = {"/healthz": self.server.status.alive, "/readyz": self.server.status.ready}
+        if path in probes:
+            return None if probes[path]() else (503, "it is not recording")
+        if path != "/metrics":
+            return 404, "it serves /metrics, /healthz and /readyz"
         try:
             token = self.server.token()
         except InputError as error:
@@ -144,10 +144,7 @@ class _Handler(BaseHTTPRequestHandler):
             return None
         return 401, "send the token of http_token_file as `Authorization: Bearer`"
 
-    def _json(self, code: int, content: dict[str, str]) -> None:
-        self._send(code, "application/json", json.dumps(content).encode())
-
-    def _send(self, code: int, kind: str, body: bytes) -> None:
+    def _send(self, code: int, body: bytes, kind: str = "application/json") -> None:
         self.send_response(code)
         self.send_header("content-type", kind)
         self.send_header("content-length", str(len(body)))

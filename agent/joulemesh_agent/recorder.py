@@ -67,7 +67,7 @@ class Recorder:
         self._clock = clock
         self._batch_s = batch_s
         self._changed = threading.Condition()
-        self._samplers = [
+        self.samplers = [
             Sampler(source, clock, optional=optional, on_edge=self._notify) for source in sources
         ]
         self._layouts: dict[tuple[Sampler, bool, tuple[Channel, ...]], int] = {}
@@ -82,12 +82,12 @@ class Recorder:
 
     def __enter__(self) -> Self:
         # An agent that reads nothing on its own node still says that it is there.
-        read_here = any(self._node in sampler.source.devices for sampler in self._samplers)
+        read_here = any(self._node in sampler.source.devices for sampler in self.samplers)
         devices: dict[str, Role] = {} if read_here else {self._node: "node"}
         presence = make_layout(_PRESENCE_LAYOUT, "agent", devices, ())
         presence.batch_ms = round(self._batch_s * 1000)
         self._sink.add_layout(presence)
-        for sampler in self._samplers:
+        for sampler in self.samplers:
             sampler.start()
         self._thread.start()
         return self
@@ -97,25 +97,21 @@ class Recorder:
             self._stopping = True
             self._changed.notify_all()
         self._thread.join()
-        for sampler in self._samplers:
+        for sampler in self.samplers:
             sampler.stop()
         self._cut(final=True)
         deadline = time.monotonic() + (2.0 if self._edge_read() else 0.2)
-        for sampler in self._samplers:
+        for sampler in self.samplers:
             sampler.join(max(0.0, deadline - time.monotonic()))
 
     def alive(self) -> bool:
         """Whether its loop still turns. A sensor that hangs, or an absent collector, is no matter."""
         return self._thread.is_alive() and time.monotonic() - self._turned_s < _STALLED_S
 
-    @property
-    def samplers(self) -> Sequence[Sampler]:
-        return self._samplers
-
     def read_edge(self) -> None:
         """Have every source read now, as a run begins or ends."""
         self._edge_ns = self._clock.now_ns()
-        for sampler in self._samplers:
+        for sampler in self.samplers:
             sampler.read_edge()
 
     def await_edge(self, timeout_s: float) -> bool:
@@ -142,7 +138,7 @@ class Recorder:
             self._changed.notify_all()
 
     def _edge_read(self) -> bool:
-        return all(sampler.watermark_ns() >= self._edge_ns for sampler in self._samplers)
+        return all(sampler.watermark_ns() >= self._edge_ns for sampler in self.samplers)
 
     def _run(self) -> None:
         due = time.monotonic() + bursts.next_batch_s(self._batch_s, time.time())
@@ -166,7 +162,7 @@ class Recorder:
                 due = time.monotonic() + bursts.next_batch_s(self._batch_s, time.time())
 
     def _half_full(self) -> bool:
-        return 2 * sum(each.held_values() for each in self._samplers) > limits.VALUES_PER_BATCH
+        return 2 * sum(each.held_values() for each in self.samplers) > limits.VALUES_PER_BATCH
 
     def _check_wall(self) -> None:
         for clock_ns, wall_ns in self._wall.check():
@@ -192,7 +188,7 @@ class Recorder:
     def _fill(self, batch: ingest_pb2.Batch) -> None:
         columns = array("q")
         stamps = [self._started_ns] if batch.sequence == 1 else []
-        for sampler in self._samplers:
+        for sampler in self.samplers:
             harvest = sampler.take()
             for ticks in harvest.ticks:
                 batch.blocks.add(

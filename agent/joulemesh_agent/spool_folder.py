@@ -33,7 +33,9 @@ class SpoolFolder:
         self._path = path
         self._max_bytes = max_bytes
         self._segment_bytes = min(1 << 20, max_bytes // 8)
-        self._trouble: str | None = None
+        self.trouble: str | None = None
+        self.welcomed = False
+        """A collector has said what it holds, now or earlier."""
         try:
             self._lock = self._take_lock()
             found = sorted(filter(None, map(_NAME.fullmatch, os.listdir(path))), key=lambda m: m[0])
@@ -52,15 +54,11 @@ class SpoolFolder:
         return self
 
     def __exit__(self, *_: object) -> None:
-        if self._trouble:
+        if self.trouble:
             self._write()
-        if self._trouble and self.current.stored < self.current.last_sequence:
+        if self.trouble and self.current.stored < self.current.last_sequence:
             log.error("the readings that waited in memory are lost")
         self._lock.close()
-
-    @property
-    def failing(self) -> bool:
-        return self._trouble is not None
 
     def add_layout(self, layout: readings_pb2.Layout) -> None:
         self.current.add_layout(layout)
@@ -78,6 +76,7 @@ class SpoolFolder:
         """What the collector has, by spool id. A full disk takes only that."""
         for spool in (*self.earlier, self.current):
             spool.stored = cursors.get(spool.origin.spool_id, spool.stored)
+        self.welcomed = True
 
     def _take_lock(self) -> IO[str]:
         self._path.mkdir(mode=0o700, parents=True, exist_ok=True)
@@ -108,16 +107,16 @@ class SpoolFolder:
                     continue
                 trouble = _cause(error)
             break
-        if trouble and trouble != self._trouble:
+        if trouble and trouble != self.trouble:
             log.warning(
                 "cannot write to the spool folder %s: %s; readings wait in memory, and are sent"
                 " from there",
                 self._path,
                 trouble,
             )
-        elif self._trouble and not trouble:
+        elif self.trouble and not trouble:
             log.info("the spool folder %s works again", self._path)
-        self._trouble = trouble
+        self.trouble = trouble
 
     def _over_cap(self) -> bool:
         return self.current.size + sum(spool.size for spool in self.earlier) > self._max_bytes

@@ -14,7 +14,7 @@ from joulemesh_agent.recorder import Recorder
 from joulemesh_agent.spool_folder import SpoolFolder
 from joulemesh_proto import collectors, transport
 from joulemesh_proto.clock import Clock
-from joulemesh_proto.credentials import NO_CREDENTIALS, Credentials
+from joulemesh_proto.credentials import Credentials
 from joulemesh_proto.errors import InputError
 
 log = logging.getLogger(__name__)
@@ -39,7 +39,7 @@ class Uplink:
         folder: SpoolFolder,
         live: Recorder,
         clock: Clock,
-        credentials: Credentials = NO_CREDENTIALS,
+        credentials: Credentials,
     ) -> None:
         self._credentials = credentials
         self._addresses = addresses
@@ -54,7 +54,6 @@ class Uplink:
         self._name_taken = False
         self._returning = False
         self._link: Link | None = None
-        self._welcomed = False
         self._thread = threading.Thread(target=self._run, name="uplink", daemon=True)
 
     def __enter__(self) -> Self:
@@ -77,11 +76,6 @@ class Uplink:
     def connected(self) -> bool:
         link = self._link
         return link is not None and link.welcome is not None
-
-    @property
-    def welcomed(self) -> bool:
-        """A collector has said what it holds, now or earlier."""
-        return self._welcomed or self.connected
 
     def _run(self) -> None:
         pause_s = _FIRST_PAUSE_S
@@ -135,12 +129,11 @@ class Uplink:
             self._reached = self._name_taken or transport.about_store(error)
             if transport.refused(error):
                 problem = f"it refused: {problem}"
-        except InputError as error:
-            problem = str(error)
         except OSError as error:
             problem = f"reading {error.filename or 'the spool'} failed: {error.strerror}"
             self._reached = True
-        except ValueError as error:  # The channel was closed while a call began.
+        except (InputError, ValueError) as error:
+            # gRPC raises the latter if the channel was closed while a call began.
             problem = str(error)
         return "the agent stopped before all was stored" if self._left else problem
 
@@ -172,30 +165,27 @@ class Uplink:
         return False
 
     def _deliver(self, channel: grpc.Channel) -> bool:
-        link = self._carry(self._live_link(self._folder.earlier), channel)
+        current = self._folder.current
+        link = self._carry(channel, current, self._folder.earlier)
         if not link.behind:
             return link.done
-        links = (Link(backlog, on_stored=self._folder.note_stored) for backlog in link.behind)
-        caught_up = all(self._carry(each, channel).done for each in links)
-        return caught_up and self._carry(self._live_link(()), channel).done
+        return all(self._carry(channel, backlog).done for backlog in (*link.behind, current))
 
-    def _carry(self, link: Link, channel: grpc.Channel) -> Link:
-        self._link = link
+    def _carry(
+        self, channel: grpc.Channel, backlog: Backlog, earlier: Sequence[Backlog] = ()
+    ) -> Link:
+        folder = self._folder
+        link = self._link = Link(
+            backlog,
+            live=self._live if backlog is folder.current else None,
+            clock=self._clock,
+            earlier=earlier,
+            on_stored=folder.note_stored,
+        )
+        folder.current.on_append = link.wake
         try:
             link.run(channel)
         finally:
-            self._welcomed, self._link = self.welcomed, None
+            self._link = None
             self._progressed |= link.progressed
-        return link
-
-    def _live_link(self, earlier: Sequence[Backlog]) -> Link:
-        spool = self._folder.current
-        link = Link(
-            spool,
-            live=self._live,
-            clock=self._clock,
-            earlier=earlier,
-            on_stored=self._folder.note_stored,
-        )
-        spool.on_append = link.wake
         return link

@@ -2,6 +2,7 @@
 
 import socket
 import ssl
+from contextlib import suppress
 from datetime import UTC, datetime
 
 from joulemesh_proto.credentials import Secrets
@@ -55,11 +56,9 @@ def _distrust(error: ssl.SSLCertVerificationError, host: str) -> str:
 
 def _after_handshake(secured: ssl.SSLSocket, secrets: Secrets) -> str | None:
     """A gRPC server speaks first, unless it wanted a client certificate, of which this has none."""
-    try:
+    with suppress(ssl.SSLError, ConnectionError):
         if secured.recv(1):
             return None
-    except (ssl.SSLError, ConnectionError):
-        pass
     if secrets.certificate is None:
         return "it wants a client certificate, and none was given"
     start, end = validity(secrets.certificate)

@@ -165,11 +165,9 @@ def describe(error: "grpc.RpcError") -> str:
         return "no answer in time"
     if about_store(error):
         return details
-    for sign, cause in (
-        ("connection refused", "connection refused"),
-        ("resol", "the host name does not resolve"),
-        ("lookup failed", "the host name does not resolve"),
-    ):
-        if error.code().name == "UNAVAILABLE" and sign in details.lower():
-            return cause
+    if error.code().name == "UNAVAILABLE":
+        if "connection refused" in details.lower():
+            return "connection refused"
+        if re.search("resol|lookup failed", details.lower()):
+            return "the host name does not resolve"
     return details.rpartition("last error: ")[2]

@@ -9,7 +9,6 @@ import time
 import urllib.request
 from contextlib import ExitStack, closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
@@ -274,7 +273,7 @@ def test_a_watch_that_the_server_calls_expired_is_listed_again(plane, monkeypatc
 
     monkeypatch.setattr(watch._Follower, "_watch", too_old_at_first)
     monkeypatch.setattr(watch, "_WATCH_S", 1)
-    api = Api(SimpleNamespace(**plane.access("joulemesh", "joulemesh-agent")))
+    api = Api(**plane.access("joulemesh", "joulemesh-agent"))
     with closing(watch.PodWatch(api, ["joulemesh"])) as watched:
         wait_for(lambda: len(versions) > 2, "a watch to be renewed")
         assert (watched.changes, watched.problem) == (2, "")

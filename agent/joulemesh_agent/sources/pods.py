@@ -38,7 +38,7 @@ class PodsSource(Source[PodsConfig]):
 
     def __init__(self, config: PodsConfig, node: str) -> None:
         super().__init__(config, node)
-        self._api = Api(config)
+        self._api = Api(config.api, config.token_file, config.ca_file)
         self._watch: PodWatch | None = None
         self._threads = ThreadPoolExecutor(_AT_ONCE, "scrape")
         self._servers: dict[str, _Server] = {}

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from email.utils import parsedate_to_datetime
 from pathlib import Path
-from typing import Annotated, Protocol, TypeVar
+from typing import Annotated, TypeVar
 from urllib.parse import urlsplit
 
 import msgspec
@@ -28,15 +28,6 @@ _SKEW_S = 3.0
 """The Date header has whole seconds, so a smaller difference says nothing."""
 
 
-class ApiSettings(Protocol):
-    @property
-    def api(self) -> str | None: ...
-    @property
-    def token_file(self) -> str: ...
-    @property
-    def ca_file(self) -> str: ...
-
-
 class ApiError(JoulemeshError):
     def __init__(self, message: str, status: int = 0) -> None:
         super().__init__(message)
@@ -52,18 +43,18 @@ class Status(msgspec.Struct):
 class Api:
     """Each call has its own connection, so any thread may make one."""
 
-    def __init__(self, settings: ApiSettings) -> None:
-        self._host, self._port = _address(settings.api)
+    def __init__(self, api: str | None, token_file: str, ca_file: str) -> None:
+        self._host, self._port = _address(api)
         self.url = f"https://{transport.join_address(self._host, self._port)}"
-        self._token_file = Path(settings.token_file).expanduser()
+        self._token_file = Path(token_file).expanduser()
         self._skew_s = 0.0
         try:
             self._token()
-            self._tls = ssl.create_default_context(cafile=Path(settings.ca_file).expanduser())
+            self._tls = ssl.create_default_context(cafile=Path(ca_file).expanduser())
         except ApiError as error:
             raise InputError(str(error)) from None
         except OSError as error:
-            raise InputError(f"cannot use ca_file {settings.ca_file}: {error.strerror}") from None
+            raise InputError(f"cannot use ca_file {ca_file}: {error.strerror}") from None
 
     def now_s(self) -> float:
         """Unix time as the API server has it."""

@@ -48,14 +48,10 @@ class _Container(_Fields):
     ports: tuple[_Port, ...] = ()
 
 
-class _Claim(_Fields):
-    name: str = ""
-
-
 class _Spec(_Fields):
     node_name: str = ""
     containers: tuple[_Container, ...] = ()
-    resource_claims: tuple[_Claim, ...] = ()
+    resource_claims: tuple[_Fields, ...] = ()
 
 
 class _Terminated(_Fields):

@@ -5,7 +5,6 @@ import tempfile
 import time
 from contextlib import closing
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
 from google.protobuf import descriptor_pb2
@@ -185,7 +184,7 @@ def test_a_server_that_two_pods_point_to_counts_once(api, source):
 def test_an_expired_watch_lists_again_with_the_new_token(api):
     for name in "ab":
         api.put(manifest(name, "train"), status(1e9))
-    with closing(PodWatch(Api(SimpleNamespace(**api.access())), ())) as watch:
+    with closing(PodWatch(Api(**api.access()), ())) as watch:
         wait_for(lambda: watch.listed, "the list")
         api.send("BOOKMARK", {"metadata": {"resourceVersion": "2"}, "spec": {"containers": None}})
         api.delete("a")

@@ -39,7 +39,7 @@ def connect(config: KubernetesConfig, *, peers: bool) -> Api:
     try:
         if peers and not config.lease:
             raise InputError('with `peers`, give lease = "NAMESPACE/NAME", or each would mark runs')
-        return Api(config)
+        return Api(config.api, config.token_file, config.ca_file)
     except InputError as error:
         raise InputError(f"[kubernetes]: {error}") from None
 
