@@ -11,6 +11,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import replace
 from datetime import tzinfo
+from itertools import chain
 from pathlib import Path
 from typing import IO, Annotated, Final, cast
 
@@ -41,9 +42,7 @@ _SIGN = _MAGIC[:11]
 _HEAD = struct.Struct(f"<{len(_MAGIC)}sHQ")
 """The magic, the version and the length of the description. Any version begins with the first two."""
 _DIGEST_BYTES = 32
-_MOST_DESCRIPTION_BYTES = limits.BUNDLE_DESCRIPTION_BYTES
-_MOST_READINGS = limits.BUNDLE_READINGS
-_MOST_FILE_BYTES = _MOST_DESCRIPTION_BYTES + 17 * _MOST_READINGS
+_MOST_FILE_BYTES = limits.BUNDLE_DESCRIPTION_BYTES + 17 * limits.BUNDLE_READINGS
 _PIECE_BYTES = 1 << 16
 
 
@@ -98,7 +97,7 @@ def pack(streamed: Streamed, body: IO[bytes]) -> tuple[bytes, bytes]:
     recording, columns = streamed.about(), []
     for t in streamed.traces():
         columns.append(_Column(t.channel, len(t.values), t.source, t.interval_s, t.simulated))
-        if (size := size + 16 * len(t.values)) > 16 * _MOST_READINGS:
+        if (size := size + 16 * len(t.values)) > 16 * limits.BUNDLE_READINGS:
             raise _too_large(recording.run)
         steps = np.diff(t.stamps_ns + recording.wall_shift_ns, prepend=0)
         planes = _planes(steps) + _planes(t.values.astype(np.float64).view(np.int64))
@@ -118,24 +117,26 @@ def pack(streamed: Streamed, body: IO[bytes]) -> tuple[bytes, bytes]:
             own_words=True,
         )
     )
-    if len(description) > _MOST_DESCRIPTION_BYTES:
+    if len(description) > limits.BUNDLE_DESCRIPTION_BYTES:
         raise _too_large(recording.run)
     packer = zlib.compressobj(3)
     head = _HEAD.pack(_MAGIC, VERSION, len(description)) + packer.compress(description)
     head += packer.flush(zlib.Z_FULL_FLUSH)
     tail = _joined_adler(zlib.adler32(description), adler, size).to_bytes(4)
-    body.seek(0)
-    digest = hashlib.sha256(head)
-    while piece := body.read(1 << 20):
+    return head, tail + _checksum(chain([head], _pieces(body, 0, body.tell()), [tail]))
+
+
+def _checksum(pieces: Iterator[bytes]) -> bytes:
+    digest = hashlib.sha256()
+    for piece in pieces:
         digest.update(piece)
-    digest.update(tail)
-    return head, tail + digest.digest()
+    return digest.digest()
 
 
 def _too_large(run: Run) -> InputError:
     return InputError(
-        f"the run {run.name!r} has more than the {_MOST_READINGS:,} readings that a bundle holds;"
-        " mark its parts with `joulemesh runs add`, and export those"
+        f"the run {run.name!r} has more than the {limits.BUNDLE_READINGS:,} readings that a bundle"
+        " holds; mark its parts with `joulemesh runs add`, and export those"
     )
 
 
@@ -220,12 +221,9 @@ def _opened_up(file: IO[bytes], where: object) -> tuple[Recording, list[_Column]
             f"{where} is a bundle of version {version}, and joulemesh {__version__} reads up to"
             f" version {VERSION}; upgrade joulemesh"
         )
-    digest = hashlib.sha256()
-    for piece in _pieces(file, 0, end):
-        digest.update(piece)
-    if digest.digest() != file.read(_DIGEST_BYTES):
+    if _checksum(_pieces(file, 0, end)) != file.read(_DIGEST_BYTES):
         raise CodecError("its checksum does not match, so it is cut off or was changed")
-    if length > _MOST_DESCRIPTION_BYTES:
+    if length > limits.BUNDLE_DESCRIPTION_BYTES:
         raise CodecError(f"it announces a description of {length:,} bytes")
     body = _Inflater(_pieces(file, _HEAD.size, end))
     told = msgspec.json.decode(body.take(length), type=_Description)
@@ -243,7 +241,7 @@ def _pieces(file: IO[bytes], start: int, end: int) -> Iterator[bytes]:
 
 def _check(told: _Description) -> None:
     """A sound checksum does not show that joulemesh wrote the file."""
-    if (readings := sum(column.readings for column in told.traces)) > _MOST_READINGS:
+    if (readings := sum(column.readings for column in told.traces)) > limits.BUNDLE_READINGS:
         raise CodecError(f"it announces {readings:,} readings")
     names = [phase.name for phase in told.run.phases]
     if PERFORMANCE not in names or len(set(names)) < len(names):

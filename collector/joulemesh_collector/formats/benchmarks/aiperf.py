@@ -3,14 +3,13 @@
 import os
 import re
 from collections.abc import Iterator
-from contextlib import suppress
 from datetime import UTC, tzinfo
 from pathlib import Path
 
 from joulemesh_collector.formats import json_documents, log_search, stamps
 from joulemesh_collector.formats.benchmarks import serving
 from joulemesh_collector.formats.benchmarks.logged import Saved
-from joulemesh_collector.formats.json_documents import Document, count, inner, objects
+from joulemesh_collector.formats.json_documents import Document, count, inner, number, objects
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.model.trace import Recording
 from joulemesh_collector.model.windows import merged
@@ -106,9 +105,7 @@ def _listed(result: Document, path: Path) -> list[Window]:
 
 def _ns(value: object) -> int:
     """0 for a phase that never began or ended."""
-    with suppress(ValueError, OverflowError):
-        return value if isinstance(value, int) else round(float(str(value)))
-    return 0
+    return value if isinstance(value, int) else round(number(value) or 0)
 
 
 def _settings(result: Document) -> dict[str, object]:

@@ -60,7 +60,8 @@ def _final(path: Path) -> list[Document]:
 
 
 def _continues(before: Document, after: Document, path: Path) -> bool:
-    if not all("jobs" in each and _is_stamped(each) for each in (before, after)):
+    first_ms, second_ms = _stamp_ms(before, path), _stamp_ms(after, path)
+    if not (first_ms and second_ms and "jobs" in before and "jobs" in after):
         return False
     old, new = fio_jobs.jobs(before, path), fio_jobs.jobs(after, path)
     if [job.name for job in old] != [job.name for job in new]:
@@ -68,25 +69,22 @@ def _continues(before: Document, after: Document, path: Path) -> bool:
     if any(a.moved > b.moved for a, b in zip(old, new, strict=True)):
         return False
     # `elapsed` is rounded up to a second, so the launches that it implies differ by less.
-    launches = [_stamp_ms(each, path) - (_elapsed_ms(each) or 0) for each in (before, after)]
-    return abs(launches[1] - launches[0]) < 1050
+    return abs((second_ms - _elapsed_ms(after)) - (first_ms - _elapsed_ms(before))) < 1050
 
 
-def _is_stamped(report: Document) -> bool:
-    """The JSON of fio 2.1 has no time at all."""
-    return "timestamp" in report or "timestamp_ms" in report
-
-
-def _stamp_ms(report: Document, path: Path) -> float:
+def _stamp_ms(report: Document, path: Path) -> float | None:
+    if "timestamp" not in report and "timestamp_ms" not in report:
+        return None  # The JSON of fio 2.1 has no time at all.
     stamp = number(report.get("timestamp_ms")) or 1000 * (number(report.get("timestamp")) or 0)
     if not _YEAR_MS < stamp < _LATEST_MS:
         raise InputError(f"{path} has no usable timestamp; give fio's JSON as fio wrote it")
     return stamp
 
 
-def _elapsed_ms(report: Document) -> float | None:
-    stated = [number(job.get("elapsed")) for job in report.get("jobs", ())]
-    return max((1000 * each for each in stated if each), default=None)
+def _elapsed_ms(report: Document) -> float:
+    """0 if it is not stated."""
+    stated = (number(job.get("elapsed")) or 0 for job in report.get("jobs", ()))
+    return 1000 * max(stated, default=0)
 
 
 def _run(name: str, report: Document, path: Path) -> Run:
@@ -94,7 +92,7 @@ def _run(name: str, report: Document, path: Path) -> Run:
     jobs = [job for job in every if job.runtime_ms]
     if not jobs:
         raise InputError(f"{path}: no job of fio did any I/O; see fio's errors, and run it again")
-    stamp_ms = _stamp_ms(report, path) if _is_stamped(report) else None
+    stamp_ms = _stamp_ms(report, path)
     if any(job.runtime_ms + job.lead_ms > _YEAR_MS for job in jobs):
         raise InputError(f"{path} has a job of over a year; give fio's JSON as fio wrote it")
     starts = [job.start_ms or 0.0 for job in jobs]
@@ -131,7 +129,7 @@ def _inferred(
     """Each job's start, with the groups laid end to end against the report's own stamp."""
     elapsed_ms = _elapsed_ms(report)
     starts, total_ms = _laid_out(jobs, in_turn=True)
-    if elapsed_ms is not None and total_ms > elapsed_ms + 1000:
+    if elapsed_ms and total_ms > elapsed_ms + 1000:
         # The options don't show new_group where it was given on the command line.
         starts, total_ms = _laid_out(jobs, in_turn=False)
     severity: Severity
@@ -143,7 +141,7 @@ def _inferred(
         )
     else:
         origin_ms = stamp_ms - total_ms
-        spare_s = max((elapsed_ms or total_ms) - total_ms, 0) / 1000
+        spare_s = max(elapsed_ms - total_ms, 0) / 1000
         # fio looks for finished jobs every 100 ms, and then gathers its statistics.
         lag_s = 0.3 if "timestamp_ms" in report else 1.3
         several = len({job.group for job in jobs}) > 1

@@ -76,8 +76,10 @@ def _test(name: str, result: Document, path: Path, zone: tzinfo | None) -> servi
     # vLLM does not save the lengths that it was asked for.
     per_request = round(input_tokens / completed) if input_tokens and completed else None
     lengths = {} if "random_input_len" in result else {"mean_input_len": per_request}
+    # By the benchmark that wrote it: either can drive the other's server.
+    by_sglang = {"total_output_tokens_retokenized", "total_latency"} & result.keys()
     return serving.LoadTest(
-        suite="sglang" if _is_sglang(result) else "vllm",
+        suite="sglang" if by_sglang else "vllm",
         name=name,
         saved=Saved(path),
         windows=[(start, start + length)],
@@ -90,11 +92,6 @@ def _test(name: str, result: Document, path: Path, zone: tzinfo | None) -> servi
         anchored=stated,
         findings=findings,
     )
-
-
-def _is_sglang(result: Document) -> bool:
-    """By the benchmark that wrote it: either can drive the other's server."""
-    return bool({"total_output_tokens_retokenized", "total_latency"} & result.keys())
 
 
 def _unix(result: Document, key: str, path: Path) -> int | None:

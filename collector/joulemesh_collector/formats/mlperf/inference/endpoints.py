@@ -46,11 +46,9 @@ def _test(file: Path, root: Path, result: Document) -> serving.LoadTest:
     folder = folder.parent if folder.name == "performance" else folder
     output_tokens = count(inner(result, "output_sequence_lengths"), "total", file)
     # A request that failed is also among those that completed.
-    completed, failed = (
-        count(result, "n_samples_completed", file),
-        count(result, "n_samples_failed", file),
+    completed, failed, succeeded = (
+        count(result, f"n_samples_{key}", file) for key in ("completed", "failed", "succeeded")
     )
-    succeeded = count(result, "n_samples_succeeded", file)
     if succeeded is None and completed is not None:
         succeeded = max(completed - (failed or 0), 0)
     tps, load = number(result.get("tps")), inner(result, "run_config", "load_pattern")

@@ -28,10 +28,10 @@ def detail_logs(path: Path) -> Iterator[Path]:
         children[:] = sorted(
             (n for n in children if not _NO_RESULTS.fullmatch(n)), key=training_layout.natural
         )
-        yield from logs_among(Path(folder), names)
+        yield from _logs_among(Path(folder), names)
 
 
-def logs_among(folder: Path, names: list[str]) -> list[Path]:
+def _logs_among(folder: Path, names: list[str]) -> list[Path]:
     """Beside a log under LoadGen's own name, others are captured output that repeats it."""
     every = training_layout.distinct(folder / name for name in names if not name.startswith("."))
     files = [file for file in every if text.plain_name(file).lower().endswith((".txt", ".log"))]
@@ -46,10 +46,6 @@ def folder_of(log: Path) -> Path:
     return Path(os.path.abspath(log)).parent
 
 
-def is_ranging(log: Path) -> bool:
-    return folder_of(log).name.lower() == RANGING
-
-
 def power_log(log: Path) -> Path | None:
     beside = (log.with_name(name) for name in ("spl.txt", "spl.txt.gz"))
     return next((path for path in beside if os.path.lexists(path)), None)
@@ -60,20 +56,17 @@ def ranging_log(log: Path) -> Path | None:
     return next(detail_logs(folder), None) if os.path.isdir(folder) else None
 
 
-def scenario(log: Path) -> str | None:
-    """A result may be filed under another scenario than it was run in."""
-    folder = _scenario_folder(log)
-    return loadgen.SCENARIOS.get(folder.name.lower()) if folder != folder_of(log) else None
-
-
-def benchmark(log: Path) -> str | None:
-    return _scenario_folder(log).parent.name if scenario(log) else None
+def scenario_folder(log: Path) -> Path | None:
+    """The one in its benchmark's folder. It may name another scenario than the log was run in."""
+    folder = own = folder_of(log)
+    while _RUN.fullmatch(folder.name):
+        folder = folder.parent
+    return folder if folder != own and folder.name.lower() in loadgen.SCENARIOS else None
 
 
 def hosts(log: Path) -> int | None:
-    described = (
-        training_layout.described_nodes(_scenario_folder(log).parent) if scenario(log) else None
-    )
+    filed = scenario_folder(log)
+    described = training_layout.described_nodes(filed.parent) if filed else None
     return described[0] if described else None
 
 
@@ -81,13 +74,6 @@ def result_folder(log: Path) -> Path:
     """The same for repeated runs of one result, such as run_1 and run_2."""
     folder = folder_of(log)
     return folder.parent if _RUN.fullmatch(folder.name) else folder / log.name
-
-
-def _scenario_folder(log: Path) -> Path:
-    folder = folder_of(log)
-    while _RUN.fullmatch(folder.name):
-        folder = folder.parent
-    return folder
 
 
 def _holds_log(path: Path, size: int) -> bool:

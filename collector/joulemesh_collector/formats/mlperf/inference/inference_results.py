@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import tzinfo
 from pathlib import Path
@@ -13,7 +14,7 @@ from joulemesh_collector.formats.mlperf import submission
 from joulemesh_collector.formats.mlperf.inference import inference_layout as layout
 from joulemesh_collector.formats.mlperf.inference import loadgen
 from joulemesh_collector.formats.mlperf.inference.loadgen import DetailLog, NoPerformanceError
-from joulemesh_collector.formats.mlperf.inference.power_session import Session, Side
+from joulemesh_collector.formats.mlperf.inference.power_session import Session
 from joulemesh_collector.formats.power import ptdaemon
 from joulemesh_collector.model import progress
 from joulemesh_collector.model.finding import Finding
@@ -32,8 +33,6 @@ _TOKEN_RATES = (
     "result_inferred_completed_tokens_per_second",
 )
 
-_Figures = dict[str, float | int | str | None]
-
 
 @dataclass(frozen=True)
 class _Test:
@@ -46,7 +45,7 @@ def recognizes(path: Path) -> bool:
     return any(layout.detail_logs(path))
 
 
-def read(path: Path, zone: tzinfo | None = None) -> list[Recording]:
+def read(path: Path, zone: tzinfo | None) -> list[Recording]:
     """The performance runs at or below `path`. One that cannot be read is named in a finding."""
     tests, others, faults = [], [], []
     for log in progress.steps("Reading runs", list(layout.detail_logs(path))):
@@ -68,7 +67,8 @@ def read(path: Path, zone: tzinfo | None = None) -> list[Recording]:
 
 
 def _performance_test(path: Path) -> _Test:
-    if layout.is_ranging(path) or ((test := _test(path)).power and test.power.ranging):
+    filed_as_ranging = layout.folder_of(path).name.lower() == layout.RANGING
+    if filed_as_ranging or ((test := _test(path)).power and test.power.ranging):
         raise NoPerformanceError(
             f"{path} is of a ranging run, which only sets the analyzer's range; name the testing"
             " run's folder, such as run_1"
@@ -102,17 +102,26 @@ def _recording(
 ) -> Recording:
     log, power = test.log, test.power
     session = Session(layout.folder_of(test.path).parent / "power")
-    shifts = _shifts(test, session)
-    edges = _placed(np.array(log.window, np.int64), shifts.get("client"), zone, test.path)
+    client_ns, server_ns = _shifts(test, session)
+    edges = _placed(np.array(log.window, np.int64), client_ns, zone, test.path)
     window = int(edges[0]), int(edges[1])
     figures, findings = _performance(test), [*log.findings, *skipped]
     traces: list[Trace] = []
     if power is not None:
-        at = _placed(power.clock_ns, shifts.get("server"), zone, test.path.with_name("spl.txt"))
+        at = _placed(power.clock_ns, server_ns, zone, test.path.with_name("spl.txt"))
         spl = power.placed_at(at, DEVICE, "spl.txt")
         traces += spl.traces
         findings += spl.findings
-        figures |= _metering(test, session, _inside(at, power.watts, window))
+        watts = _inside(at, power.watts, window)
+        figures |= {
+            "testing_mean_w": _positive_mean(watts),
+            "readings": len(watts),
+            "non_positive_readings": int(np.count_nonzero(~(watts > 0))),
+            "ranging_mean_w": _ranging_mean_w(test.path, (server_ns or 0) - (client_ns or 0)),
+            "analyzer": session.analyzer(),
+            "ntp_offset_ms": session.ntp_offset_ms(),
+            "phase_skew_ms": session.phase_skew_ms(),
+        }
     folder = layout.result_folder(test.path)
     repeats = [each.log.window for each in tests if layout.result_folder(each.path) == folder]
     facts = BenchmarkFacts(
@@ -120,7 +129,7 @@ def _recording(
         result_set=_digest(repeats),
         result_set_size=len(repeats),
         hosts=None if power else layout.hosts(test.path),
-        zoneless="client" not in shifts,
+        zoneless=client_ns is None,
         figures={key: value for key, value in figures.items() if value is not None},
     )
     run = Run(
@@ -137,31 +146,27 @@ def _recording(
     return Recording(run, traces, dict.fromkeys(run.devices, "node"))
 
 
-def _shifts(test: _Test, session: Session) -> dict[Side, int]:
-    """What makes Unix times of each side's stamps, where that is known."""
+def _shifts(test: _Test, session: Session) -> tuple[int | None, int | None]:
+    """What makes Unix times of the client's stamps and of the server's, where that is known."""
     if test.log.utc:
-        return {"client": 0, "server": 0}
+        return 0, 0
     client = session.to_unix_ns("client", test.log.window[1])
-    if test.power is None:
-        return {} if client is None else {"client": client}
-    if test.log.version >= (1, 1) or test.power.zoned:
-        return {"server": 0} if client is None else {"client": client, "server": 0}
+    if test.power is None or test.log.version >= (1, 1) or test.power.zoned:
+        return client, 0
     server = session.to_unix_ns("server", int(test.power.clock_ns.max()))
-    if server is None:
-        return {} if client is None else {"client": client, "server": client}
-    return {"client": server if client is None else client, "server": server}
+    return server if client is None else client, client if server is None else server
 
 
 def _placed(clock_ns: Stamps, shift_ns: int | None, zone: tzinfo | None, path: Path) -> Stamps:
     return stamps.placed(clock_ns, zone, path) if shift_ns is None else clock_ns + shift_ns
 
 
-def _performance(test: _Test) -> _Figures:
-    log = test.log
-    scenario = layout.scenario(test.path) or log.scenario
+def _performance(test: _Test) -> dict[str, float | int | str | None]:
+    log, filed = test.log, layout.scenario_folder(test.path)
+    scenario = loadgen.SCENARIOS[filed.name.lower()] if filed else log.scenario
     throughput, key = _throughput(log, scenario)
     return {
-        "benchmark": layout.benchmark(test.path),
+        "benchmark": filed.parent.name if filed else None,
         "scenario": scenario,
         "log_scenario": log.scenario,
         "result_valid": int(log.valid),
@@ -187,29 +192,12 @@ def _throughput(log: DetailLog, scenario: str) -> tuple[float | None, str | None
     return next(((rate, key) for key in keys if (rate := log.number(key))), (None, None))
 
 
-def _metering(test: _Test, session: Session, watts: Floats) -> _Figures:
-    return {
-        "testing_mean_w": _positive_mean(watts),
-        "readings": len(watts),
-        "non_positive_readings": int(np.count_nonzero(~(watts > 0))),
-        "ranging_mean_w": _ranging_mean_w(test, session),
-        "analyzer": session.analyzer(),
-        "ntp_offset_ms": session.ntp_offset_ms(),
-        "phase_skew_ms": session.phase_skew_ms(),
-    }
-
-
-def _ranging_mean_w(testing: _Test, session: Session) -> float | None:
-    path = layout.ranging_log(testing.path)
-    try:
-        ranging = _test(path) if path else None
-    except InputError:
-        return None
-    if ranging is None or ranging.power is None:
-        return None
-    shifts = _shifts(testing, session)
-    at = ranging.power.clock_ns + shifts.get("server", 0) - shifts.get("client", 0)
-    return _positive_mean(_inside(at, ranging.power.watts, ranging.log.window))
+def _ranging_mean_w(testing: Path, to_client_ns: int) -> float | None:
+    with suppress(InputError):
+        if (path := layout.ranging_log(testing)) and (ranging := _test(path)).power:
+            at = ranging.power.clock_ns + to_client_ns
+            return _positive_mean(_inside(at, ranging.power.watts, ranging.log.window))
+    return None
 
 
 def _inside(at: Stamps, watts: Floats, window: Window) -> Floats:

@@ -1,6 +1,7 @@
 """LoadGen's detail log: the window of its performance test, and the work done in it."""
 
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Final
 
@@ -52,11 +53,11 @@ class DetailLog(Events):
 
     def __init__(self, events: Events, tests: int, path: Path) -> None:
         super().__init__(events)
-        stated = _stated_window(self, path)
-        self.window = stated or _estimated_window(self, path)
+        stated = "power_begin" in self and "power_end" in self
+        self.window = _stated_window(self, path) if stated else _estimated_window(self, path)
         """As the clock read: Unix time if `utc`, else the local time of the node."""
-        self.utc = stated is not None and _in_utc(self, stated)
-        self.findings = _remarks(self, tests, path)
+        self.utc = stated and _in_utc(self, self.window)
+        self.findings = list(_remarks(self, tests, stated, path))
         self.duration_s = (self.window[1] - self.window[0]) / 1e9
 
     def queries(self) -> float | None:
@@ -129,29 +130,25 @@ def _tests(events: list[mllog.Event]) -> list[Events]:
     return tests
 
 
-def _remarks(events: Events, tests: int, path: Path) -> list[Finding]:
-    findings = []
+def _remarks(events: Events, tests: int, stated: bool, path: Path) -> Iterator[Finding]:
     if tests > 1:
         message = (
             f"{path.name} holds {tests} performance tests, and the last was taken. Give each a log"
             " of its own."
         )
-        findings.append(Finding("mlperf_several_runs", "warning", message))
+        yield Finding("mlperf_several_runs", "warning", message)
     if not events.valid:
         reason = events.text("result_invalid_reason").strip() or "See mlperf_log_summary.txt."
-        findings.append(Finding("mlperf_invalid", "warning", f"LoadGen calls it INVALID. {reason}"))
-    if "power_begin" not in events or "power_end" not in events:
+        yield Finding("mlperf_invalid", "warning", f"LoadGen calls it INVALID. {reason}")
+    if not stated:
         message = (
             f"{path.name} has no power_begin and power_end. The window comes from test_datetime, which"
             " is in whole seconds of local time, so it may be a second off."
         )
-        findings.append(Finding("window_estimated", "warning", message))
-    return findings
+        yield Finding("window_estimated", "warning", message)
 
 
-def _stated_window(events: Events, path: Path) -> Window | None:
-    if "power_begin" not in events or "power_end" not in events:
-        return None
+def _stated_window(events: Events, path: Path) -> Window:
     start, end = (_clock_ns(events, key, path) for key in ("power_begin", "power_end"))
     if end <= start:
         raise InputError(

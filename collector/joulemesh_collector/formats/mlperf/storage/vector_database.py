@@ -52,12 +52,9 @@ def read(home: Path, zone: tzinfo | None) -> Invocation:
     answered = queries * (1 - failed / max(batches, failed, 1))
     recall = inner(stated, "recall")
     config = _beside(home, "config.json")
+    work = {"queries": answered} if answered else {}
     return Invocation(
-        phases=(
-            Phase(
-                PERFORMANCE, ((start, start + length),), {"queries": answered} if answered else {}
-            ),
-        ),
+        phases=(Phase(PERFORMANCE, ((start, start + length),), work),),
         figures={
             "benchmark": "vector_database",
             "queries_per_s": queries / length * 1e9,

@@ -1,6 +1,7 @@
 """One MLPerf Training result log: its timed window, its outcome and the work done."""
 
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -46,7 +47,7 @@ def parse_result(content: str, path: Path) -> ResultLog:
     status = stop.details().get("status")
     converged = status is None or str(status).lower() == "success"
 
-    findings = _damage(log, events, path)
+    findings = list(_damage(log, events, path))
     if not converged:
         message = f"{path.name} ends with the status {status!r}, so it counts as the slowest run."
         findings.append(Finding("mlperf_not_converged", "warning", message))
@@ -87,8 +88,7 @@ def _window(log: mllog.Log, content: str, path: Path) -> tuple[Event, Event]:
     )
 
 
-def _damage(log: mllog.Log, events: _Events, path: Path) -> list[Finding]:
-    findings = []
+def _damage(log: mllog.Log, events: _Events, path: Path) -> Iterator[Finding]:
     if log.broken:
         numbers = list(dict.fromkeys(line.number for line in log.broken))
         shown = ", ".join(map(str, numbers[:5])) + (" and more" if len(numbers) > 5 else "")
@@ -96,15 +96,14 @@ def _damage(log: mllog.Log, events: _Events, path: Path) -> list[Finding]:
             f"{path.name} has MLLOG events that are cut off or garbled (line {shown}), and they "
             "were skipped. run_start and run_stop are whole, but MLPerf's checker may refuse it."
         )
-        findings.append(Finding("log_garbled", "warning", message))
+        yield Finding("log_garbled", "warning", message)
     starts, stops = len(events["run_start"]), len(events["run_stop"])
     if starts > 1 or stops > 1:
         message = (
             f"{path.name} has {starts} run_start and {stops} run_stop events. The first run_stop "
             "and the last run_start before it were taken; give each run a log of its own."
         )
-        findings.append(Finding("mlperf_several_runs", "warning", message))
-    return findings
+        yield Finding("mlperf_several_runs", "warning", message)
 
 
 def _nodes(events: _Events, content: str) -> int | None:
@@ -115,9 +114,11 @@ def _nodes(events: _Events, content: str) -> int | None:
 
 def _work(benchmark: str | None, events: _Events, stop: Event) -> dict[str, float]:
     """No one key holds the work. Where the log leaves it in doubt, there is none."""
-    unit = _UNIT_OF_EPOCH_NUM.get(benchmark or "")
-    if unit and (count := _epoch_num_as_count(events, stop)):
-        return {unit: count}
+    if unit := _UNIT_OF_EPOCH_NUM.get(benchmark or ""):
+        count = max(_epoch_nums(events, stop, "epoch_stop", "eval_accuracy", "run_stop"), default=0)
+        # Early rounds numbered BERT's evaluations here, and those numbers stay below one batch.
+        if (batch := _value(events, "global_batch_size")) and count >= batch:
+            return {unit: count}
     if benchmark == "gpt3":
         return {}
     if benchmark == "resnet":
@@ -139,13 +140,6 @@ def _samples(events: _Events, stop: Event) -> float | None:
         if batch and (steps := mllog.positive(details.get("step_num"))):
             return steps * batch
     return None
-
-
-def _epoch_num_as_count(events: _Events, stop: Event) -> float | None:
-    count = max(_epoch_nums(events, stop, "epoch_stop", "eval_accuracy", "run_stop"), default=0)
-    # Early rounds numbered BERT's evaluations here, and those numbers stay below one batch.
-    batch = _value(events, "global_batch_size")
-    return count if batch and count >= batch else None
 
 
 def _epochs(events: _Events, stop: Event) -> int | None:

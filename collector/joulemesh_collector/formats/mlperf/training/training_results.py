@@ -3,7 +3,7 @@
 import hashlib
 import itertools
 import os
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from datetime import tzinfo
 from pathlib import Path
@@ -60,15 +60,11 @@ def read(path: Path, zone: tzinfo | None = None) -> list[Recording]:
     """The runs of a result log, of a benchmark's folder, or of all such folders below `path`."""
     if not os.path.isdir(path):
         return _read_set(layout.set_of(path), only=path)
-    sets = list(layout.result_sets(path))
-    # A folder and its copy hold the same runs.
-    recordings = {
-        each.run.id: each
-        for logs in progress.steps("Reading results", sets)
-        for each in _read_set(logs)
-    }
-    if not sets:
+    if not (found := list(layout.result_sets(path))):
         raise InputError(f"{path} holds no MLPerf Training result log; name a folder that does")
+    sets = progress.steps("Reading results", found)
+    # A folder and its copy hold the same runs.
+    recordings = {each.run.id: each for logs in sets for each in _read_set(logs)}
     return list(recordings.values())
 
 
@@ -128,11 +124,11 @@ def _recording(
     shared: TrainingFacts,
     described: tuple[int, str] | None,
 ) -> Recording:
-    claims = [(result.nodes, member.path.name)] if result.nodes else []
-    stated = max([*claims, *([described] if described else [])], default=None)
+    logged = (result.nodes, member.path.name) if result.nodes else None
+    stated = max(filter(None, (logged, described)), default=None)
     roles = {device: file.role for device, file in member.folder.files.items()}
     official, findings = _official(member, result)
-    findings += _skipped(member) + _surplus(member, stated)
+    findings += _extra_logs(member, stated)
     # With no power log in the whole set, the devices are for other files or for agents to name.
     if any(other.folder.files for other in members):
         for role in _PREFIXES:
@@ -194,27 +190,19 @@ def _official(member: _Member, result: ResultLog) -> tuple[dict[str, OfficialSha
     return shares, []
 
 
-def _skipped(member: _Member) -> list[Finding]:
-    return [
-        Finding(
-            "mlperf_skipped_log",
-            "warning",
+def _extra_logs(member: _Member, stated: tuple[int, str] | None) -> Iterator[Finding]:
+    for path in member.folder.skipped:
+        message = (
             f"{_source(path, member.path)} holds power readings but was not counted. "
-            "If it is another device's, name it node_<j>.txt or sw_<k>.txt.",
+            "If it is another device's, name it node_<j>.txt or sw_<k>.txt."
         )
-        for path in member.folder.skipped
-    ]
-
-
-def _surplus(member: _Member, stated: tuple[int, str] | None) -> list[Finding]:
-    count = len(member.folder.devices("node"))
-    if stated is None or count <= stated[0]:
-        return []
-    message = (
-        f"This run has {count} node logs, but {stated[1]} gives the number of nodes as "
-        f"{stated[0]}. All were counted; remove any that is a copy or a total."
-    )
-    return [Finding("mlperf_extra_log", "warning", message)]
+        yield Finding("mlperf_skipped_log", "warning", message)
+    if stated and (count := len(member.folder.devices("node"))) > stated[0]:
+        message = (
+            f"This run has {count} node logs, but {stated[1]} gives the number of nodes as "
+            f"{stated[0]}. All were counted; remove any that is a copy or a total."
+        )
+        yield Finding("mlperf_extra_log", "warning", message)
 
 
 def _absent(
