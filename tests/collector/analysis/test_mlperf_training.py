@@ -4,6 +4,7 @@ import shutil
 import pytest
 from msgspec import structs
 
+from joulemesh_collector.analysis.mlperf import suites
 from joulemesh_collector.analysis.mlperf.training import explain, kept, run_figures, score
 from joulemesh_collector.formats.mlperf.training import training_results
 from joulemesh_collector.model.report import DeviceReport, Energy, RunReport
@@ -107,7 +108,8 @@ def test_only_one_whole_set_has_a_score(tmp_path):
     for given in (one[:1], one[:2] + other[2:], one + other, one[:2] + one[:1], [*one, plain]):
         figures, findings = score(given)
         assert (kept(given), figures, codes(findings)) == (None, None, ["mlperf_no_score"])
-    assert (score([plain]), run_figures(plain), kept([])) == ((None, []), None, None)
+    suite = suites.of(plain)
+    assert (suite.score([plain]), suite.run_figures(plain), kept([])) == ((None, []), None, None)
 
 
 def test_missing_power_logs_show_in_the_score(tmp_path):

@@ -10,8 +10,6 @@ from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.report import RunReport
 from joulemesh_proto.channels import ROLES
 
-Labelled = tuple[str, Sequence[Repeat]]
-
 _SAME_WORK = 0.01
 _MISSED = "mlperf_not_converged"
 
@@ -83,19 +81,13 @@ def of_group(label: str, repeats: Sequence[Repeat], metric: Metric) -> Iterator[
         yield Finding("foreign_gpus", "warning", message)
 
 
-def of_pair(a: Labelled, b: Labelled, same_meters: bool, metric: Metric) -> Iterator[Finding]:
-    """Both groups have energy. An error stands against this comparison."""
-    both, runs = f"{a[0]} and {b[0]}", (a[1][0].run, b[1][0].run)
+def of_meters(
+    both: str, runs: Sequence[RunReport], same_meters: bool, metric: Metric
+) -> Iterator[Finding]:
+    """Of a run of each of two groups, with energy. An error stands against this comparison."""
     if runs[0].simulated != runs[1].simulated:
         message = f"{both}: one is simulated and the other measured."
         yield Finding("simulated_against_real", "error", message)
-    found = _extents(both, runs, same_meters)
-    # A part that was asked for needs no warning that it is one.
-    yield from (f for f in found if metric.denominator == TOTAL or f.code != "partial_boundary")
-    yield from _work(both, a[1], b[1], metric)
-
-
-def _extents(both: str, runs: Sequence[RunReport], same_meters: bool) -> Iterator[Finding]:
     first, second = map(_boundary, runs)
     if _enclosed(runs[0], runs[1]) != _enclosed(runs[1], runs[0]):
         message = f"{both} have different boundaries: {first} against {second}. Meter both alike."
@@ -105,7 +97,8 @@ def _extents(both: str, runs: Sequence[RunReport], same_meters: bool) -> Iterato
             f"{both} leave out devices, and perhaps not the same share. Meter or declare those."
         )
         yield Finding("different_boundaries", "error", message)
-    elif first.startswith("partial"):
+    # A part that was asked for needs no warning that it is one.
+    elif first.startswith("partial") and metric.denominator == TOTAL:
         message = f"The boundary is {first}. What was left out may turn a difference around."
         yield Finding("partial_boundary", "warning", message)
     sides = [run.energy.side for run in runs if run.energy]
@@ -124,7 +117,9 @@ def _extents(both: str, runs: Sequence[RunReport], same_meters: bool) -> Iterato
         yield Finding("sides_assumed_alike", "warning", message)
 
 
-def _work(both: str, a: Sequence[Repeat], b: Sequence[Repeat], metric: Metric) -> Iterator[Finding]:
+def of_work(
+    both: str, a: Sequence[Repeat], b: Sequence[Repeat], metric: Metric
+) -> Iterator[Finding]:
     first, second = mean_work(a), mean_work(b)
     common = [unit for unit in first if unit in second]
     if a[0].benchmark and b[0].benchmark and a[0].benchmark != b[0].benchmark:

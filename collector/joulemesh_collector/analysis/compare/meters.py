@@ -80,7 +80,7 @@ def _means(
     for run in runs:
         for device in (each for each in run.devices if each.counted):
             for name, channel, error_j, energy_j in _errors(device):
-                key = (name, device.name, channel) if by_name else (name, device.role, channel)
+                key = name, device.name if by_name else device.role, channel
                 errors[key] += error_j / total_j / len(runs)
                 watts[key] += energy_j / run.duration_s / len(runs)
     return {key: (errors[key], watts[key]) for key in errors}

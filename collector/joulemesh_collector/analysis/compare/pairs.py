@@ -2,6 +2,7 @@
 
 import bisect
 import math
+from collections.abc import Iterator
 from dataclasses import replace
 
 from joulemesh_collector.analysis.compare import fairness, meters
@@ -27,29 +28,30 @@ class Match:
         self.same_meters = terms.meters == "same" or known
         self.findings: list[Finding] = []
         if a.energy and b.energy:
-            sides = (a.label, a.repeats), (b.label, b.repeats)
-            self.findings += fairness.of_pair(*sides, self.same_meters, a.metric)
+            both, firsts = f"{a.label} and {b.label}", (a.runs[0], b.runs[0])
+            self.findings += fairness.of_meters(both, firsts, self.same_meters, a.metric)
+            self.findings += fairness.of_work(both, a.repeats, b.repeats, a.metric)
         every = (*a.findings, *b.findings, *self.findings)
         self.obstacles = list(dict.fromkeys(f.code for f in every if f.severity == "error"))
-        self.judged = bool(a.energy and b.energy and (terms.anyway or not self.obstacles))
-        if self.judged:
+        self.judged = False
+        if a.energy and b.energy and a.time and b.time and (terms.anyway or not self.obstacles):
+            self.judged = True
+            self._energies, self._times = (a.energy, b.energy), (a.time, b.time)
             self._weigh()
             self.findings += self._remarks(unproven=terms.meters == "auto" and not recorded)
 
     def energy(self, spread: float | None = None) -> Change:
         """`spread` is the half-width that the repeats leave, if it is not this pair's alone."""
-        a, b = self._scatters
+        a, b = self._energies
         return self._energy(a, b, between(a, b, self._risk) if spread is None else spread)
 
     def time(self) -> Change:
-        a, b = self._a.time, self._b.time
-        assert a
-        assert b
+        a, b = self._times
         return _change(a, b, {"spread": between(a, b, self._risk)}, {"work": self._work}, {})
 
     def repeats_needed(self, line: float) -> int | None:
         """Of each group, for the interval of the energy to clear `line` if the means hold."""
-        now = self._scatters
+        now = self._energies
         if any(each.spread is None for each in now):
             return None
 
@@ -62,12 +64,6 @@ class Match:
         counts = range(min(each.count for each in now) + 1, _MOST_REPEATS + 1)
         at = bisect.bisect_left(counts, True, key=settles)
         return counts[at] if at < len(counts) else None
-
-    @property
-    def _scatters(self) -> tuple[Scatter, Scatter]:
-        assert self._a.energy
-        assert self._b.energy
-        return self._a.energy, self._b.energy
 
     def _weigh(self) -> None:
         a, b = self._a, self._b
@@ -96,19 +92,16 @@ class Match:
             del widths[min("sampling", "spread", key=widths.__getitem__)]
         return _change(a, b, widths, self._worst, self._upward)
 
-    def _remarks(self, *, unproven: bool) -> list[Finding]:
-        found = []
+    def _remarks(self, *, unproven: bool) -> Iterator[Finding]:
         if self.obstacles:
             message = "`--anyway` compares despite the errors above, which no interval allows for."
-            found.append(Finding("compared_anyway", "warning", message))
-        runs = *self._a.runs, *self._b.runs
-        if unproven and len(set(map(meters.devices, runs))) == 1:
+            yield Finding("compared_anyway", "warning", message)
+        if unproven and len(set(map(meters.devices, (*self._a.runs, *self._b.runs)))) == 1:
             message = (
                 "The devices have the same names, which does not prove that the same meters read"
                 " them. If the very same did, `--meters same` lets their errors cancel."
             )
-            found.append(Finding("meters_named_alike", "info", message))
-        return found
+            yield Finding("meters_named_alike", "info", message)
 
 
 def inverse(of: Change) -> Change:

@@ -36,10 +36,8 @@ _CAUSES = {
 }
 
 
-def run_figures(run: Run) -> SuiteFigures | None:
+def run_figures(run: Run) -> SuiteFigures:
     """One run's figures before scaling. The energy is None where the arithmetic gives none."""
-    if run.facts.suite is None:
-        return None
     return {"energy_j": _energy_j(run), "time_to_train_min": run.performance.duration_s / 60}
 
 
@@ -97,10 +95,8 @@ def kept(runs: Sequence[Run]) -> list[Run] | None:
 
 
 def score(runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]:
-    """The figures of a whole result set, after scaling. Other runs give neither part."""
+    """The figures of a whole result set, after scaling."""
     suites = _suites(runs)
-    if not suites:
-        return None, []
     findings = _unfinished(suites)
     scored = kept(runs)
     if scored is None:
@@ -116,13 +112,12 @@ def score(runs: Sequence[Run]) -> tuple[SuiteFigures | None, list[Finding]]:
         )
         findings.append(Finding("mlperf_few_runs", "warning", message))
     energies = [joules for run in scored if (joules := _energy_j(run)) is not None]
+    energy_j = fmean(energies) * suite.scaling_factor if len(energies) == len(scored) else None
     minutes = fmean(run.performance.duration_s / 60 for run in scored)
     figures: SuiteFigures = {
         "suite": "training",
         "benchmark": suite.benchmark,
-        "energy_j": fmean(energies) * suite.scaling_factor
-        if len(energies) == len(scored)
-        else None,
+        "energy_j": energy_j,
         "time_to_train_min": minutes * suite.scaling_factor,
         "scaling_factor": suite.scaling_factor,
         "runs_scored": [run.name for run in scored],
@@ -151,19 +146,15 @@ def _obstacle(runs: Sequence[Run], suites: list[TrainingFacts]) -> str | None:
     """Why the olympic rule does not apply to these runs."""
     if len(suites) < len(runs) or len({(s.result_set, s.benchmark) for s in suites}) > 1:
         return "the runs are not all of one benchmark's result set; give one set at a time"
-    size, unfinished, dropped = (
-        suites[0].result_set_size,
-        len(suites[0].unfinished),
-        _dropped(suites[0]),
-    )
-    distinct = len({run.id for run in runs})
-    if distinct < len(runs):
+    suite = suites[0]
+    size, unfinished, dropped = suite.result_set_size, len(suite.unfinished), _dropped(suite)
+    if len({run.id for run in runs}) < len(runs):
         return "a run is given twice; give each once"
-    if distinct != size - unfinished:
-        return f"it takes all {size - unfinished} runs of the set, not {distinct}; give them all"
+    if len(runs) != size - unfinished:
+        return f"it takes all {size - unfinished} runs of the set, not {len(runs)}; give them all"
     if size <= 2 * dropped:
         return f"it takes at least {2 * dropped + 1} runs, and the set has {size}"
-    if (failed := unfinished + sum(not suite.converged for suite in suites)) > dropped:
+    if (failed := unfinished + sum(not each.converged for each in suites)) > dropped:
         return f"{failed} runs did not converge, and only {dropped} can be dropped as the slowest"
     return None
 

@@ -79,7 +79,6 @@ def _subsystems(evidence: Evidence, *, estimated: bool) -> Found:
 def _integrated(evidence: Evidence) -> Found:
     if not evidence.series:
         return NO_READINGS
-    sampled = [s.channel.device for s in evidence.series if s.channel.kind != "counter"]
-    return (
-        ("fail", f"{sampled[0]} gives power readings") if sampled else ("pass", "energy counters")
-    )
+    if sampled := [s.channel.device for s in evidence.series if s.channel.kind != "counter"]:
+        return "fail", f"{sampled[0]} gives power readings"
+    return "pass", "energy counters"

@@ -46,10 +46,8 @@ class Load:
 
     def series(self) -> tuple[list[Series], list[Series]]:
         """The meter's and the reference's, in seconds since the load began."""
-        meter, reference = (
-            series_of(traces, self.windows[0][0]) for traces in (self.meter, self.reference)
-        )
-        return meter, reference
+        start_ns = self.windows[0][0]
+        return series_of(self.meter, start_ns), series_of(self.reference, start_ns)
 
     def overlap(self) -> calibration_fit.Overlap:
         spans = [seconds_since(self.windows[0][0], window) for window in self.windows]
@@ -88,7 +86,9 @@ def compare(
     results = [_load(load) for load in loads]
     pairs = [(r.meter_w, r.reference_w) for r in results if r.meter_w and r.reference_w]
     levels = [reference_w for _, reference_w in pairs]
-    notes = _side_notes(loads)
+    traces = [trace for load in loads for trace in (*load.meter, *load.reference)]
+    note = "One meter is at the wall and one behind the supply, whose loss counts as deviation."
+    notes = [note] if {trace.channel.boundary for trace in traces} >= {"wall", "dc"} else []
     verdict = worst(result.verdict for result in results)
     if verdict == "pass" and max(levels) < _LOADS_APART * min(levels):
         verdict = "unknown"
@@ -113,7 +113,7 @@ def compare(
         reference=reference,
         reference_accuracy=reference_accuracy,
         tolerance=TOLERANCE,
-        simulated=any(t.simulated for load in loads for t in (*load.meter, *load.reference)),
+        simulated=any(trace.simulated for trace in traces),
         loads=results,
         notes=notes,
         fit=fit,
@@ -136,12 +136,6 @@ def _check_separate(loads: Sequence[Load]) -> None:
     for (_, end, name), (start, _, other) in pairwise(windows):
         if start < end:
             raise InputError(f"the loads {name!r} and {other!r} overlap; each needs its own time")
-
-
-def _side_notes(loads: Sequence[Load]) -> list[str]:
-    sides = {t.channel.boundary for load in loads for t in (*load.meter, *load.reference)}
-    note = "One meter is at the wall and one behind the supply, whose loss counts as deviation."
-    return [note] if sides >= {"wall", "dc"} else []
 
 
 def _minutes(windows: Sequence[Window]) -> list[Window]:

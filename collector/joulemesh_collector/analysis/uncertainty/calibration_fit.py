@@ -96,8 +96,6 @@ def fit(overlaps: Sequence[Overlap], reference_accuracy: float, side: ReferenceS
 
 def _means(both: Overlap, step_s: float) -> Floats:
     """Rows of the meter's watts, the reference's and seconds, for equal steps of measured time."""
-    if not both.spans:
-        return np.empty((3, 0))
     edges = np.ravel(both.spans)
     lengths = np.diff(edges)[::2]
     elapsed = np.r_[0, lengths.cumsum()]

@@ -44,7 +44,7 @@ def logged(recording: Recording, file: Path | None, node: str | None) -> Logged:
         shift_ns = -round(_offset_s(recording, node) * 1e9) - recording.wall_shift_ns
         log = AttachedLog(name=text.plain_name(file), text=text.read_text(file), shift_ns=shift_ns)
     result = parse_result(log.text, file or Path(log.name))
-    window = next(phase for phase in result.phases if phase.name == PERFORMANCE).windows[0]
+    window = result.phases[0].windows[0]
     placed = window[0] + log.shift_ns, window[1] + log.shift_ns
     (start_ns, _), *more = run.performance.windows
     # A run has its own log's end placed apart from its start, since a node's clock drifts.

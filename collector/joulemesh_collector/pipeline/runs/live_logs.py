@@ -84,10 +84,10 @@ def command_runs(
     span = clock.start_ns, clock.end_ns
     for zone in zones:
         runs = _read(path, zone, partial(_placed_here, path=path, here=here))
-        fits = [log_phases.inside(run.performance, span, clock.bound_s) for run in runs]
-        if any(fits) or not _zoneless(runs):
+        own = [run for run in runs if log_phases.inside(run.performance, span, clock.bound_s)]
+        if own or not _zoneless(runs):
             break
-    if not any(fits):
+    if not own:
         newest = max(runs, key=lambda run: log_phases.extent(run.performance))
         start, end = map(iso_time, log_phases.extent(newest.performance))
         raise InputError(
@@ -95,10 +95,8 @@ def command_runs(
             f" the node's clock): its newest, {newest.name}, is from {start} to {end}. Remove an"
             f" earlier run's log, or check {_options(runs)}"
         )
-    own = [run for run, fit in zip(runs, fits, strict=True) if fit]
-    if others := [run.name for run, fit in zip(runs, fits, strict=True) if not fit]:
-        named = some(others)
-        message = f"{path.name} also holds runs outside the command, which are left out: {named}."
+    if others := some([run.name for run in runs if run not in own]):
+        message = f"{path.name} also holds runs outside the command, which are left out: {others}."
         own = [run.noted(Finding("log_other_runs", "info", message)) for run in own]
     return own
 

@@ -101,16 +101,13 @@ def _comparison_answer(result: SideBySide) -> str:
     if len(best) == len(groups):
         return f"No difference in {subject(result)} exceeds the uncertainty.{despite}"
     if len(best) == 1:
-        ties = (p for p in result.pairs if best[0] in (p.base, p.other) and not _decided(p))
+        unclear = (p for p in result.pairs if p.energy and p.energy.verdict in _OPEN)
+        ties = [pair for pair in unclear if best[0] in (pair.base, pair.other)]
         best += [pair.other if pair.base == best[0] else pair.base for pair in ties]
     if len(best) == 1:
         return f"{_winner(result, best[0])}.{despite}"
     most = "most" if result.higher_is_better else "least"
     return f"Too close to call for the {most} {subject(result)}: {', '.join(best)}.{despite}"
-
-
-def _decided(pair: Pair) -> bool:
-    return pair.energy is not None and pair.energy.verdict in ("less", "more")
 
 
 def _sweep_answer(result: Sweep) -> str:
@@ -312,15 +309,12 @@ def _pair_row(result: Result, against: str, pair: Pair) -> PairRow:
     verdict = pair.value.verdict
     said = _OPEN.get(verdict) or f"{verdict} {result.unit if result.speed_unit else 'energy'}"
     what = "the gate" if pair.gate == "unclear" else "it"
+    repeated = all(finding.code != "single_run" for finding in result.findings)
     if pair.repeats_needed:
         why.append(f"about {pair.repeats_needed} repeats of each would settle {what}")
-    elif "spread" in pair.value.terms and "unclear" in (verdict, pair.gate) and _repeated(result):
+    elif "spread" in pair.value.terms and "unclear" in (verdict, pair.gate) and repeated:
         why.append(f"more repeats would hardly settle {what}")
     return PairRow(against, said, _change(pair.value), "; ".join(why))
-
-
-def _repeated(result: Result) -> bool:
-    return all(finding.code != "single_run" for finding in result.findings)
 
 
 def findings(result: Result) -> list[tuple[Finding, str]]:
