@@ -270,3 +270,11 @@ def test_the_real_loadgen_in_another_zone(tmp_path, scenario):
     assert began_ns < phase.windows[0][0] < phase.windows[0][1] < time.time_ns()
     assert (phase.work["queries"], phase.work["samples"]) == (queries, samples)
     assert phase.work["output_tokens"] == pytest.approx(7 * samples, rel=0.01)
+
+
+def test_a_copy_of_a_run_is_a_result_only_under_another_benchmark(tmp_path):
+    for folder in ("a/Offline/run_1", "a/Offline/run_2", "b/Offline/run_1"):
+        write(tmp_path / folder)
+    write(tmp_path / "a/Offline/run_3", power_end="01-02-2026 10:00:12.001")
+    names = [run.name for run in report(tmp_path).runs]
+    assert names == ["a/Offline/run_1", "a/Offline/run_3", "b/Offline/run_1"]

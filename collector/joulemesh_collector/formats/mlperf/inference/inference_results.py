@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+from collections.abc import Hashable
 from contextlib import suppress
 from dataclasses import dataclass
 from datetime import tzinfo
@@ -18,6 +19,7 @@ from joulemesh_collector.formats.mlperf.inference.power_session import Session
 from joulemesh_collector.formats.power import ptdaemon
 from joulemesh_collector.model import progress
 from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import PERFORMANCE, BenchmarkFacts, Facts, Phase, Run, Window
 from joulemesh_collector.model.trace import Floats, Recording, Stamps, Trace
 from joulemesh_proto.errors import InputError
@@ -59,6 +61,7 @@ def read(path: Path, zone: tzinfo | None) -> list[Recording]:
         lacking = InputError(f"{path} holds no LoadGen detail log; name a folder that does")
         raise [*faults, *others, lacking][0]
     skipped = [Finding("mlperf_skipped_log", "warning", f"Left out: {each}.") for each in faults]
+    tests = [same[0] for same in grouped(tests, _identity).values()]
     names = _names([test.path for test in tests])
     return [
         _recording(test, name, tests, zone, skipped if test is tests[0] else [])
@@ -80,6 +83,12 @@ def _test(path: Path) -> _Test:
     log, spl = loadgen.parse(text.read_text(path), path), layout.power_log(path)
     power = ptdaemon.readings(text.read_text(spl), spl, near_ns=log.window[0]) if spl else None
     return _Test(path, log, power)
+
+
+def _identity(test: _Test) -> Hashable:
+    """Equal for copies. Submitters also file one run under several benchmarks or scenarios."""
+    place = layout.scenario_folder(test.path) or layout.result_folder(test.path).parent
+    return place, test.log.window, test.power is None
 
 
 def _names(logs: list[Path]) -> list[str]:
