@@ -1,12 +1,12 @@
 """Puts the stamps of stored streams and marks on one line."""
 
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
 from copy import copy
 from functools import cached_property
 from itertools import repeat
 from typing import NamedTuple, Self
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.marks import phases_of
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.pipeline.clocks.agent_bridges import same_clock
@@ -79,10 +79,7 @@ class Placer:
     @cached_property
     def edges(self) -> dict[int, list[Edge]]:
         """Whatever may be an edge of the run, by its time. A run with one clock has no doubt."""
-        found = defaultdict(list)
-        for each in () if self.own_streams else self._edges():
-            found[each.line_ns].append(each)
-        return dict(found)
+        return dict(grouped(() if self.own_streams else self._edges(), lambda edge: edge.line_ns))
 
     def clock(self, stream: Stream, window: Window) -> StreamClock:
         return self._corrected(stream, window, self._guessed(stream, window))

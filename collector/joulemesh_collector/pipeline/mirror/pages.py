@@ -1,9 +1,9 @@
 """Chooses the stretch of each stream that is sent next."""
 
-from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from typing import NamedTuple
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.mirror.cursor import Page
 from joulemesh_collector.store.interface import Store, Stream
@@ -22,10 +22,8 @@ class Unsent(NamedTuple):
 
 def unsent(store: Store, sent: Mapping[str, Page]) -> Iterator[Unsent]:
     """The streams of one run are left out: they may repeat the cluster's, or be of another site."""
-    lives: dict[str, list[Stream]] = defaultdict(list)
-    for stream in store.all_streams():
-        if not stream.origin.run_id and stream.last_ns is not None:
-            lives[stream.origin.agent].append(stream)
+    streams = (s for s in store.all_streams() if not s.origin.run_id and s.last_ns is not None)
+    lives = grouped(streams, lambda stream: stream.origin.agent)
     ordered = ((life, each[n + 1 :]) for each in lives.values() for n, life in enumerate(each))
     for stream, later in ordered:
         page, end_ns = sent.get(stream.origin.spool_id), (stream.last_ns or 0) + 1

@@ -10,9 +10,8 @@ import numpy as np
 
 from joulemesh_collector.analysis.accounting import counted_power
 from joulemesh_collector.analysis.accounting.account import Account
-from joulemesh_collector.analysis.integrate.block import Block
 from joulemesh_collector.analysis.integrate.curve import Curve, Flags
-from joulemesh_collector.analysis.integrate.series import Series
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.membership import Tree
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.model.system import System
@@ -43,14 +42,12 @@ class Steps:
 
     def windows(self, changed: Iterable[tuple[str, Window]]) -> Iterator[tuple[list[str], Window]]:
         """A device goes with all that holds it or lies in it, since only one of them may count."""
-        spans: dict[str, list[Window]] = defaultdict(list)
-        for name, span in changed:
-            spans[self._tree.root(name)].append(span)
+        by_root = grouped(changed, lambda each: self._tree.root(each[0]))
         by_window: dict[Window, list[list[str]]] = defaultdict(lambda: [[]])
         step_ns = self._step_s * 10**9
         length_ns = (PAGE_NS // step_ns + 1) * step_ns
-        for name, each in sorted(spans.items()):
-            for start, end in merged(each):
+        for name, each in sorted(by_root.items()):
+            for start, end in merged(span for _, span in each):
                 for first in range(start, end, length_ns):
                     groups = by_window[first, min(end, first + length_ns)]
                     if len(groups[-1]) >= _DEVICES_AT_ONCE:
@@ -131,12 +128,9 @@ def _power(
 
 
 def _means(account: Account, edges: Floats, at_ns: Stamps) -> Iterator[bytes]:
-    blocks: dict[Block, list[Series]] = defaultdict(list)
-    for series in account.device.series:
-        # The mean of a set of bits says nothing.
-        if series.channel.quantity != THROTTLE:
-            blocks[series.block].append(series)
-    for block, alike in blocks.items():
+    # The mean of a set of bits says nothing.
+    meant = (each for each in account.device.series if each.channel.quantity != THROTTLE)
+    for block, alike in grouped(meant, lambda series: series.block).items():
         if block.curve is None:
             continue
         coverage = _measured(block.curve, edges)

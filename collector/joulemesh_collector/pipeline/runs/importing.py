@@ -9,7 +9,7 @@ from joulemesh_collector.model import source_problems
 from joulemesh_collector.model.marks import to_marks
 from joulemesh_collector.model.run import Carried, Run
 from joulemesh_collector.model.trace import DeviceClock, Recording
-from joulemesh_collector.pipeline.storage.columns import exact_columns, stepped_columns, whole_steps
+from joulemesh_collector.pipeline.storage import columns
 from joulemesh_proto import __version__
 from joulemesh_proto.codec import CodecError
 from joulemesh_proto.errors import InputError
@@ -69,8 +69,7 @@ class ImportBacklog:
         self.layouts = [make_layout(0, "import", recording.roles, ())]
         self._batches: list[ingest_pb2.Batch] = []
         for trace in recording.traces:
-            steps = whole_steps(trace.values, trace.channel.resolution)
-            resolution = 0 if steps is None else trace.channel.resolution
+            resolution, integers = columns.integers_of(trace.values, trace.channel.resolution)
             channel = msgspec.structs.replace(trace.channel, resolution=resolution)
             roles = {channel.device: recording.roles.get(channel.device, "node")}
             layout = make_layout(
@@ -87,11 +86,7 @@ class ImportBacklog:
                 stamps = trace.stamps_ns[piece]
                 span = (int(stamps.min()), int(stamps.max())) if len(stamps) else run.span
                 batch = self._new_batch(span, layout.id, len(stamps))
-                batch.columns = (
-                    exact_columns(stamps, trace.values[piece])
-                    if steps is None
-                    else stepped_columns(stamps, steps[piece])
-                )
+                batch.columns = columns.packed(stamps, integers[piece])
         # The marks come last, so that the run appears only when all its readings are stored.
         last = self._new_batch(run.span, 0, 0)
         last.marks.extend(to_marks(_carrying(recording)))

@@ -17,11 +17,11 @@ Table = chunk_codec.Table
 Piece = tuple[ingest_pb2.Batch, readings_pb2.Block, Table]
 
 
-def unpack(packed: bytes, count: int) -> Table:
+def unpack(columns: bytes, count: int) -> Table:
     """The `count` integers of a batch's columns. Never inflates to more than that."""
     inflater = zlib_ng.decompressobj()
     try:
-        planes = inflater.decompress(packed, 8 * count + 1)
+        planes = inflater.decompress(columns, 8 * count + 1)
     except zlib_ng.error as error:  # type: ignore[misc]  # Its stub calls the class a value.
         raise CodecError(f"its columns do not inflate: {error}") from None
     if len(planes) != 8 * count or not inflater.eof:
@@ -94,18 +94,15 @@ def traces(
     return found
 
 
-def exact_columns(stamps_ns: Stamps, values: Floats) -> bytes:
-    """The columns of one block of one channel whose resolution is 0."""
-    return codec.pack(array("q", np.r_[stamps_ns, (values + 0.0).view(np.int64)].tobytes()))
+def integers_of(values: Floats, resolution: float) -> tuple[float, Stamps]:
+    """Steps of `resolution` if they read back to the last bit; else 0, and the floats' own bits."""
+    if resolution and np.abs(values).max(initial=0) < resolution * 2.0**62:
+        steps = np.rint(values / resolution).astype(np.int64)
+        if np.array_equal(steps * resolution, values):
+            return resolution, steps
+    return 0, (values + 0.0).view(np.int64)
 
 
-def whole_steps(values: Floats, resolution: float) -> Stamps | None:
-    """The values in steps of `resolution`; None unless they would be read back to the last bit."""
-    if not resolution or np.abs(values).max(initial=0) >= resolution * 2.0**62:
-        return None
-    steps = np.rint(values / resolution).astype(np.int64)
-    return steps if np.array_equal(steps * resolution, values) else None
-
-
-def stepped_columns(stamps_ns: Stamps, steps: Stamps) -> bytes:
-    return codec.pack(array("q", np.r_[stamps_ns, steps].tobytes()))
+def packed(stamps_ns: Stamps, integers: Stamps) -> bytes:
+    """The columns of one block of one channel."""
+    return codec.pack(array("q", np.r_[stamps_ns, integers].tobytes()))
