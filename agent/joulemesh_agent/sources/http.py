@@ -1,5 +1,6 @@
 """A kept HTTP(S) connection to one host, bounded in time and size, and its TLS settings."""
 
+import base64
 import functools
 import hashlib
 import http.client
@@ -15,8 +16,10 @@ from urllib.parse import quote, urljoin, urlsplit
 
 from joulemesh_agent.sources.base import SourceConfig, SourceError
 from joulemesh_agent.sources.local_log import log_only
+from joulemesh_proto import settings
 from joulemesh_proto.errors import InputError
 
+LOGIN_KEYS = "username, with password_file or password_env"
 _PORTS = {"http": 80, "https": 443}
 _REDIRECTS = 3
 _BLOCK = 1 << 16
@@ -30,6 +33,20 @@ class HttpConfig(SourceConfig, kw_only=True, frozen=True):
     fingerprint: str | None = None
     """The SHA-256 of the server's certificate. It replaces the checks of issuer, name and date."""
     verify_tls: bool = True
+    username: str | None = None
+    password_file: str | None = None
+    password_env: str | None = None
+
+    def read_password(self) -> str | None:
+        if (self.username is None) != (self.password_file is None and self.password_env is None):
+            raise InputError(
+                "a login needs username, which goes with password_file or password_env"
+            )
+        return settings.read_secret("password", self.password_file, self.password_env)
+
+    def basic_auth(self, password: str | None) -> dict[str, str]:
+        login = f"{self.username}:{password}".encode(errors="surrogateescape")
+        return {"Authorization": f"Basic {base64.b64encode(login).decode()}"}
 
 
 class Response(NamedTuple):

@@ -1,6 +1,6 @@
 """Maps the outlets of a PDU to devices and names their channels, whatever the protocol."""
 
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Container, Hashable
 from typing import TypeVar
 
 from joulemesh_agent.sources.base import Name, Roles, SourceConfig
@@ -29,12 +29,19 @@ class OutletMap:
         roles: Roles,
         boundary: str | None,
     ) -> None:
-        _check(config, outlets, roles)
-        self._pdu = pdu
+        if outlets is None and roles:
+            raise InputError("roles goes with outlets; for one device, set role")
+        if outlets == {}:
+            raise InputError("outlets is empty; write it as outlets = { n01 = [1, 2] }")
+        if outlets and config.device:
+            raise InputError("set device for the PDU's total, or outlets, but not both")
+        self._pdu, self._device = pdu, config.device
         self._boundary = boundary or "wall"
         self.channels: dict[str, Channel] = {}
         """The power channel of each outlet."""
         for device, plugged in (outlets or {}).items():
+            if not plugged:
+                raise InputError(f"outlets: {device} has no outlet")
             for outlet in map(str, plugged):
                 if outlet in self.channels:
                     raise InputError(
@@ -43,8 +50,13 @@ class OutletMap:
                     )
                 self.channels[outlet] = self._channel(device, outlet)
 
-    def total(self, device: str) -> Channel:
-        return self._channel(device, "total")
+    def total(self) -> Channel:
+        if self._device is None:
+            raise NoMeterError(
+                f"{self._pdu} is a PDU; set outlets to map its outlets to devices, "
+                "or device for its total"
+            )
+        return self._channel(self._device, "total")
 
     def locate(self, find: Callable[[str], Place | None]) -> dict[str, Place]:
         """Where the PDU has each outlet. Those that it lacks are left out."""
@@ -53,6 +65,11 @@ class OutletMap:
             if (place := find(outlet)) and taken.setdefault(place, outlet) != outlet:
                 raise NoMeterError(f"outlets: {taken[place]} and {outlet} are the same outlet")
         return {outlet: place for place, outlet in taken.items()}
+
+    def remark(self, located: Container[str], known: str) -> str:
+        """On the outlets that the PDU lacks, if there are any."""
+        unknown = ", ".join(outlet for outlet in self.channels if outlet not in located)
+        return unknown and f"{self._pdu} has no outlet {unknown}; it has: {known}"
 
     def _channel(self, device: str, outlet: str) -> Channel:
         feed = f"{self._pdu}/{outlet}"
@@ -65,17 +82,3 @@ class OutletMap:
             meter=METER,
             feed=feed,
         )
-
-
-def _check(config: SourceConfig, outlets: Outlets | None, roles: Roles) -> None:
-    if outlets is None:
-        if roles:
-            raise InputError("roles goes with outlets; for one device, set role")
-        return
-    if not outlets:
-        raise InputError("outlets is empty; write it as outlets = { n01 = [1, 2] }")
-    if config.device is not None:
-        raise InputError("set device for the PDU's total, or outlets, but not both")
-    for device, plugged in outlets.items():
-        if not plugged:
-            raise InputError(f"outlets: {device} has no outlet")

@@ -1,6 +1,5 @@
 """Readings from a page in Prometheus' text format, by an exporter's preset or as the user says."""
 
-import base64
 import re
 from urllib.parse import urlsplit
 
@@ -48,9 +47,6 @@ class PrometheusConfig(HttpConfig, kw_only=True, frozen=True):
     """Of a server that only prefills or only decodes, and does not tell."""
     token_file: str | None = None
     token_env: str | None = None
-    username: str | None = None
-    password_file: str | None = None
-    password_env: str | None = None
 
 
 class PrometheusSource(Source[PrometheusConfig]):
@@ -74,9 +70,7 @@ class PrometheusSource(Source[PrometheusConfig]):
             raise InputError(f"metrics: {twice}")
         self._adopt(self._choices if len(self._choices) == 1 else [])
         own = [self.device] if config.preset or not config.metrics else []
-        own += [
-            metric.device or self.device for metric in config.metrics if not metric.device_label
-        ]
+        own += [it.device or self.device for it in config.metrics if not it.device_label]
         self.devices = self._with_roles(own)
 
     def read(self, *, edge: bool) -> Sample:
@@ -107,10 +101,8 @@ class PrometheusSource(Source[PrometheusConfig]):
         for preset in self._presets:
             if isinstance(preset, Tokens):
                 preset.stage = self.config.stage
-        self._picker = Picker(name for reader in self._readers() for name in reader.names)
-
-    def _readers(self) -> list[Reader]:
-        return [*self._presets, *self._customs]
+        self._readers: list[Reader] = [*self._presets, *self._customs]
+        self._picker = Picker(name for reader in self._readers for name in reader.names)
 
     def _fetch(self) -> Response:
         response = self._connection.request("GET", self._target, self._headers)
@@ -133,7 +125,7 @@ class PrometheusSource(Source[PrometheusConfig]):
             self._adopt([preset for preset in self._choices if preset.recognizes(body)])
         if self.config.preset and not self._presets:
             raise SourceError(f"the page has nothing to read: {self._choices[-1].advice}")
-        if not self._readers():
+        if not self._readers:
             raise SourceError(
                 f"this is no page of {', '.join(PRESETS)}; check url, or say what to read with metrics"
             )
@@ -142,7 +134,7 @@ class PrometheusSource(Source[PrometheusConfig]):
             _check_one_host(page)
         sample: dict[Channel, float | None] = {}
         problems = [f"{name} is no reading: {STALE}" for name in self._picker.stale[:1]]
-        for reader in self._readers():
+        for reader in self._readers:
             reader.problems = []
             # Another service's page must not pass as one on which nothing has been counted yet.
             if isinstance(reader, Preset) and not reader.recognizes(body):
@@ -184,16 +176,12 @@ def _check_one_host(page: Page) -> None:
 def _headers(config: PrometheusConfig) -> dict[str, str]:
     headers = {"Accept": "text/plain;version=0.0.4"}
     token = settings.read_secret("token", config.token_file, config.token_env)
-    password = settings.read_secret("password", config.password_file, config.password_env)
-    if token is not None and (config.username is not None or password is not None):
+    if token is not None and (config.username or config.password_file or config.password_env):
         raise InputError("a token and a username exclude each other; keep one")
-    if (config.username is None) != (password is None):
-        raise InputError("username goes with password_file or password_env")
+    if (password := config.read_password()) is not None:
+        return headers | config.basic_auth(password)
     if token is not None:
         if not re.fullmatch(r"[!-~]+", token.strip()):
             raise InputError("the token must be one word of ASCII characters")
         headers["Authorization"] = f"Bearer {token.strip()}"
-    elif password is not None:
-        login = f"{config.username}:{password}".encode(errors="surrogateescape")
-        headers["Authorization"] = f"Basic {base64.b64encode(login).decode()}"
     return headers

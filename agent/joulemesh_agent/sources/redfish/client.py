@@ -1,6 +1,5 @@
 """Gets Redfish documents on one login session, and spares a busy or refusing service."""
 
-import base64
 import contextlib
 import re
 import time
@@ -12,10 +11,10 @@ import msgspec
 
 from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.base import SourceError
-from joulemesh_agent.sources.http import Connection, Origin, Response
+from joulemesh_agent.sources.http import LOGIN_KEYS, Connection, Response
 from joulemesh_agent.sources.local_log import log_only
 from joulemesh_agent.sources.planned import NoMeterError
-from joulemesh_agent.sources.redfish.config import CREDENTIALS, RedfishConfig
+from joulemesh_agent.sources.redfish.config import RedfishConfig
 from joulemesh_agent.sources.redfish.values import Document, at
 from joulemesh_proto.errors import InputError
 
@@ -37,11 +36,11 @@ class GoneError(DocumentError):
 class Client:
     def __init__(self, config: RedfishConfig) -> None:
         self._config = config
-        self._connection = Connection(config, credentials=CREDENTIALS)
+        self._connection = Connection(config, credentials=LOGIN_KEYS)
         self.origin = self._connection.origin
         self.now_s = time.time()
         """Of the last document, for the age of its stamps."""
-        self._password = config.secret()
+        self._password = config.read_password()
         self._basic = config.auth == "basic"
         self._headers: dict[str, str] | None = None
         self._session: str | None = None
@@ -63,9 +62,9 @@ class Client:
             except (ValueError, msgspec.DecodeError, RecursionError):
                 raise DocumentError(f"{self.origin}{path} is no JSON object") from None
         kind = GoneError if response.status in (404, 410) else DocumentError
-        advice = f"; it needs an account that may read it ({CREDENTIALS})"
+        advice = f"; it needs an account that may read it ({LOGIN_KEYS})"
         raise kind(
-            f"{self.origin}{path} answers {_status(self.origin, response)}"
+            f"{self.origin}{path} answers {self._status(response)}"
             + (advice if response.status == 403 else "")
         )
 
@@ -74,18 +73,15 @@ class Client:
         self._connection.close()
 
     def _authorized_get(self, path: str) -> Response:
-        if self._headers is not None:
-            response = self._send("GET", path, self._headers)
-            if response.status != 401:
-                return response
-            if self._basic:
-                raise self._refusal(response)
-            self._log_out()
-        self._headers = self._log_in()
+        may_have_expired = self._headers is not None and not self._basic
+        self._headers = self._headers or self._log_in()
         response = self._send("GET", path, self._headers)
-        if response.status == 401:
+        if response.status != 401:
+            return response
+        if not may_have_expired:
             raise self._refusal(response)
-        return response
+        self._log_out()
+        return self._authorized_get(path)
 
     def _send(
         self, method: str, path: str, headers: dict[str, str], body: bytes | None = None
@@ -96,31 +92,29 @@ class Client:
         # Retry-After may also be a date, which means little on a BMC's clock.
         asked = re.fullmatch(r"[0-9]{1,9}", response.headers.get("Retry-After", "").strip())
         raise self._busy.start(
-            f"{self.origin} is busy: it answers {_status(self.origin, response)}",
+            f"{self.origin} is busy: it answers {self._status(response)}",
             min(int(asked[0]), _LONGEST_RETRY_AFTER_S) if asked else None,
         )
 
     def _log_in(self) -> dict[str, str]:
-        username = self._config.username
-        if username is None:
+        if self._config.username is None:
             return _HEADERS
         with contextlib.suppress(InputError):
-            if (password := self._config.secret()) != self._password:
+            if (password := self._config.read_password()) != self._password:
                 self._password = password
                 self._refused.reset()
         self._refused.check()
-        if not self._basic and (token := self._open_session(username)):
+        if not self._basic and (token := self._open_session()):
             return {**_HEADERS, "X-Auth-Token": token}
         self._basic = True
-        pair = base64.b64encode(f"{username}:{self._password}".encode()).decode()
-        return {**_HEADERS, "Authorization": f"Basic {pair}"}
+        return _HEADERS | self._config.basic_auth(self._password)
 
-    def _open_session(self, username: str) -> str | None:
+    def _open_session(self) -> str | None:
         """The token of a new session; None if the service has no sessions."""
         self._failed_login.check()
         link = _lenient(self._send("GET", ROOT, _HEADERS), "Links", "Sessions", "@odata.id")
         sessions = (link and self.origin.target(link)) or _SESSIONS
-        body = msgspec.json.encode({"UserName": username, "Password": self._password})
+        body = msgspec.json.encode({"UserName": self._config.username, "Password": self._password})
         headers = {**_HEADERS, "Content-Type": "application/json"}
         try:
             response = self._send("POST", sessions, headers, body)
@@ -136,7 +130,7 @@ class Client:
             raise self._refusal(response)
         if response.status >= 300 or not re.fullmatch(r"[ -~]+", token):
             raise self._failed_login.start(
-                f"{self.origin} answers the login with {_status(self.origin, response)} and no token; "
+                f"{self.origin} answers the login with {self._status(response)} and no token; "
                 'try auth = "basic"'
             )
         self._failed_login.reset()
@@ -149,12 +143,17 @@ class Client:
     def _refusal(self, response: Response) -> SourceError:
         self._log_out()
         if self._config.username is None:
-            return SourceError(f"{self.origin} needs a login; set {CREDENTIALS}")
+            return SourceError(f"{self.origin} needs a login; set {LOGIN_KEYS}")
         return self._refused.start(
             f"{self.origin} refuses the login with "
-            f"{_status(self.origin, response)}; check username and password. So as not to lock the "
+            f"{self._status(response)}; check username and password. So as not to lock the "
             "account, the next try waits some minutes, or until password_file changes"
         )
+
+    def _status(self, response: Response) -> str:
+        said = _lenient(response, "error", "@Message.ExtendedInfo", "0", "Message")
+        said = said or _lenient(response, "error", "message")
+        return f"HTTP {response.status}" + (said and f" ({log_only(f'{self.origin} said', said)})")
 
     def _log_out(self) -> None:
         session, headers = self._session, self._headers
@@ -175,9 +174,3 @@ def _lenient(response: Response, *pointer: str) -> str:
     with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
         found = at(_decode(response.body, pointer[:1]), *pointer)
     return found if isinstance(found, str) else ""
-
-
-def _status(origin: Origin, response: Response) -> str:
-    said = _lenient(response, "error", "@Message.ExtendedInfo", "0", "Message")
-    said = said or _lenient(response, "error", "message")
-    return f"HTTP {response.status}" + (f" ({log_only(f'{origin} said', said)})" if said else "")

@@ -2,8 +2,6 @@
 
 from typing import Literal
 
-import msgspec
-
 from joulemesh_agent.sources.base import Name, Roles
 from joulemesh_agent.sources.http import HttpConfig
 from joulemesh_agent.sources.outlets import Outlets
@@ -11,13 +9,8 @@ from joulemesh_proto import settings
 from joulemesh_proto.channels import BOUNDARIES, WHOLE_BOUNDARIES
 from joulemesh_proto.errors import InputError
 
-CREDENTIALS = "username, with password_file or password_env"
-
 
 class RedfishConfig(HttpConfig, kw_only=True, frozen=True):
-    username: str | None = None
-    password_file: str | None = None
-    password_env: str | None = None
     auth: Literal["session", "basic"] = "session"
     chassis: Name | None = None
     """The Id of the chassis that is the device, where the service shows several."""
@@ -27,20 +20,11 @@ class RedfishConfig(HttpConfig, kw_only=True, frozen=True):
     pdu: Name | None = None
     """The Id of the PDU, where the service shows several."""
     outlets: Outlets | None = None
-    roles: Roles = msgspec.field(default_factory=dict)
+    roles: Roles = {}  # noqa: RUF012
 
     def check(self) -> None:
-        self._check_login()
-        self._check_choice()
-
-    def _check_login(self) -> None:
-        secrets = [self.password_file, self.password_env]
-        if None not in secrets:
+        if self.password_file is not None and self.password_env is not None:
             raise InputError("password_file and password_env exclude each other; keep one")
-        if (self.username is None) != (secrets == [None, None]):
-            raise InputError(f"a login needs {CREDENTIALS}")
-
-    def _check_choice(self) -> None:
         chosen = [key for key in ("uri", "chassis", "outlets", "pdu") if getattr(self, key)]
         if len(chosen) > 1 and chosen != ["outlets", "pdu"]:
             raise InputError(f"{chosen[0]} and {chosen[1]} exclude each other; keep one")
@@ -60,6 +44,3 @@ class RedfishConfig(HttpConfig, kw_only=True, frozen=True):
     @property
     def json_pointer(self) -> str:
         return self.pointer or (self.uri or "").partition("#")[2]
-
-    def secret(self) -> str:
-        return settings.read_secret("password", self.password_file, self.password_env) or ""

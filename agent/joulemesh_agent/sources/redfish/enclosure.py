@@ -6,7 +6,7 @@ from collections.abc import Iterator
 
 from joulemesh_agent.sources.redfish import meters, supplies, values
 from joulemesh_agent.sources.redfish.client import DocumentError
-from joulemesh_agent.sources.redfish.plan import Feed
+from joulemesh_agent.sources.redfish.plan import Feed, Spot
 from joulemesh_agent.sources.redfish.tree import Tree
 
 # Supplies and fans take more than 8%, so even a sled that runs alone stays below that.
@@ -18,10 +18,9 @@ _SERIAL = re.compile(r"(?!0?12345)(?=.*[1-9]).{6,}")
 
 def is_of_enclosure(tree: Tree, feed: Feed, sled: str, enclosure: str | None) -> bool:
     """By where the service says that the reading is from, or else by its value."""
-    if enclosure and any(f"{path}/".startswith(f"{enclosure}/") for path in _origins(tree, feed)):
-        return True
-    return any(
-        _LEAST_RATIO * whole_w <= meters.watts(tree, feed) <= _MOST_RATIO * whole_w
+    origins = _origins(tree, feed.power) if enclosure and feed.power else []
+    return any(f"{path}/".startswith(f"{enclosure}/") for path in origins) or any(
+        _LEAST_RATIO * whole_w <= feed.watts <= _MOST_RATIO * whole_w
         for whole_w in _enclosure_watts(tree, sled, enclosure)
     )
 
@@ -29,29 +28,28 @@ def is_of_enclosure(tree: Tree, feed: Feed, sled: str, enclosure: str | None) ->
 def supplies_id(tree: Tree, chassis: str, drawn_w: float) -> str | None:
     """Names the supplies if `drawn_w` is all that they take in, so that reports can match sleds."""
     found = _inputs(tree, chassis)
-    if found is None or not all(map(_SERIAL.fullmatch, found.serials)):
+    if found is None or drawn_w < _LEAST_EFFICIENCY * found.watts:
         return None
-    if drawn_w < _LEAST_EFFICIENCY * _input_w(tree, found):
+    serials = sorted(values.text(supply, "SerialNumber") for supply in found.resources)
+    if not all(map(_SERIAL.fullmatch, serials)):
         return None
-    return hashlib.sha256(repr(sorted(found.serials)).encode()).hexdigest()[:16]
+    return hashlib.sha256(repr(serials).encode()).hexdigest()[:16]
 
 
-def _origins(tree: Tree, feed: Feed) -> list[str]:
+def _origins(tree: Tree, spot: Spot) -> list[str]:
     """The documents that hold the reading, and the resources that they say it applies to."""
-    if feed.power is None:
-        return []
-    owner = values.at(tree.get(feed.power.path), *feed.power.pointer[:-1])
-    sensor = tree.path(values.text(owner, "DataSourceUri"))
-    related = (path for it in (owner, tree.get(sensor)) for path in tree.links(it, "RelatedItem"))
-    return [feed.power.path, *filter(None, [sensor]), *related]
+    owner = spot.pointer[:-1]
+    sensor = tree.path(values.text(tree.get(spot.path), *owner, "DataSourceUri"))
+    related = tree.links(spot.path, *owner, "RelatedItem") + tree.links(sensor, "RelatedItem")
+    return [spot.path, *filter(None, [sensor]), *related]
 
 
 def _enclosure_watts(tree: Tree, sled: str, enclosure: str | None) -> Iterator[float]:
     for chassis in filter(None, [sled, enclosure]):
         if found := _inputs(tree, chassis):
-            yield _input_w(tree, found)
+            yield found.watts
     if enclosure and (total := next(meters.totals(tree, enclosure), None)):
-        yield meters.watts(tree, total)
+        yield total.watts
 
 
 def _inputs(tree: Tree, chassis: str) -> supplies.Supplies | None:
@@ -59,7 +57,3 @@ def _inputs(tree: Tree, chassis: str) -> supplies.Supplies | None:
         return supplies.inputs(tree, chassis)
     except DocumentError:
         return None
-
-
-def _input_w(tree: Tree, found: supplies.Supplies) -> float:
-    return sum(meters.watts(tree, feed) for feed in found.feeds)

@@ -1,7 +1,7 @@
 """The ranked rules that find the total power of one chassis, on old and new schemas."""
 
 import re
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 
 from joulemesh_agent.sources.redfish import values
 from joulemesh_agent.sources.redfish.plan import Counter, Feed, Spot
@@ -27,45 +27,37 @@ _PART_CONTEXT = re.compile(r"Bay$|Cooling|Pump|Motor|Battery|Storage|Transceiver
 
 def totals(tree: Tree, chassis: str, *, shared: bool = False) -> Iterator[Feed]:
     """The readings that claim to be all of `chassis`, the best first."""
+    for feed in filter(None, _ranked(tree, chassis, shared)):
+        yield feed._replace(energy=feed.energy or _total_counter(tree, chassis, shared))
+
+
+def _ranked(tree: Tree, chassis: str, shared: bool) -> Iterator[Feed | None]:
     metrics, source = environment(tree, chassis)
-    if _of_part(source):
-        metrics = None
+    metrics = None if _of_part(source) else metrics
     # Watts typed as Current are bridged from IPMI, whose sensors have only 256 steps.
     bridged = text(source, "ReadingType") == "Current"
-    ranked: tuple[Callable[[], Feed | None], ...] = (
-        lambda: None if bridged else metrics,
-        lambda: _power_control(tree, chassis),
-        lambda: metrics if bridged else None,
-        lambda: _total_sensor(tree, chassis, shared),
-    )
-    for find in ranked:
-        if feed := find():
-            yield feed._replace(energy=feed.energy or _total_counter(tree, chassis, shared))
-
-
-def watts(tree: Tree, feed: Feed) -> float:
-    """As it was found; 0 for no reading."""
-    spot = feed.power
-    return (spot and values.watts(tree.get(spot.path), spot.pointer, spot.scale)) or 0.0
+    yield None if bridged else metrics
+    yield _power_control(tree, chassis)
+    yield metrics if bridged else None
+    yield _total_sensor(tree, chassis, shared)
 
 
 def environment(tree: Tree, chassis: str) -> tuple[Feed | None, Document]:
     """The power in a chassis's EnvironmentMetrics, and the sensor that it is copied from."""
-    path = tree.link(tree.get(chassis), "EnvironmentMetrics")
+    path = tree.link(chassis, "EnvironmentMetrics")
     metrics = tree.get(path)
-    if path is None or values.watts(metrics, POWER_WATTS) is None:
+    if path is None or not (feed := Feed.at(Spot(path, POWER_WATTS), metrics)).watts:
         return None, {}
-    counter = Counter.within(path, metrics)
-    source = _source(tree, metrics, "PowerWatts")
+    counter, source = feed.energy, _source(tree, metrics, "PowerWatts")
     if counter and _of_part(_source(tree, metrics, counter.spot.pointer[0])) != _of_part(source):
         counter = None
-    now_w, scale = values.watts(metrics, POWER_WATTS), values.WATTS_PER.get(values.unit(source))
-    limit_w = values.limit_w(source, now_w, scale) if scale else None
-    return Feed(Spot(path, POWER_WATTS), counter, limit_w=limit_w), source
+    scale = values.WATTS_PER.get(values.unit(source))
+    limit_w = values.limit_w(source, feed.watts, scale) if scale else None
+    return feed._replace(energy=counter, limit_w=limit_w), source
 
 
 def _sensors(tree: Tree, chassis: str) -> list[str]:
-    paths = tree.members(tree.link(tree.get(chassis), "Sensors"))
+    paths = tree.members(tree.link(chassis, "Sensors"))
     return [path for path in paths if not _NOT_POWER.search(name_of(path))]
 
 
@@ -85,18 +77,13 @@ def _of_part(resource: Document) -> bool:
 
 
 def _power_control(tree: Tree, chassis: str) -> Feed | None:
-    path = tree.link(tree.get(chassis), "Power")
+    path = tree.link(chassis, "Power")
     power = tree.get(path)
+    listed = enumerate(items(power, "PowerControl"))
+    places: dict[values.Pointer, object] = {(str(index),): entry for index, entry in listed}
     # Some firmware gives its one entry in place of the list.
-    places: list[values.Pointer] = [
-        (str(index),) for index in range(len(items(power, "PowerControl")))
-    ] or [()]
-    entries = {
-        index: entry
-        for index in places
-        if isinstance(entry := values.at(power, "PowerControl", *index), dict)
-        and not _of_part(entry)
-    }
+    places = places or {(): power.get("PowerControl")}
+    entries = {at: it for at, it in places.items() if isinstance(it, dict) and not _of_part(it)}
     if len(entries) > 1:
         entries = {
             index: entry
@@ -107,10 +94,8 @@ def _power_control(tree: Tree, chassis: str) -> Feed | None:
     if path is None or len(entries) != 1:
         return None
     [(index, entry)] = entries.items()
-    watts = values.watts(entry, ("PowerConsumedWatts",))
-    if watts is None or watts == values.watts(entry, ("PowerCapacityWatts",)):
-        return None
-    return Feed.at(Spot(path, ("PowerControl", *index, "PowerConsumedWatts")), power)
+    feed = Feed.at(Spot(path, ("PowerControl", *index, "PowerConsumedWatts")), power)
+    return None if feed.watts in (0, values.watts(entry, ("PowerCapacityWatts",))) else feed
 
 
 def _total_sensor(tree: Tree, chassis: str, shared: bool) -> Feed | None:
@@ -118,24 +103,17 @@ def _total_sensor(tree: Tree, chassis: str, shared: bool) -> Feed | None:
     # A BMC can take 0.3 s for each of hundreds of sensors, so telling Ids are tried first.
     telling = [path for path in paths if _is_total(_words(name_of(path), chassis), shared)]
     for group in (telling, paths):
-        found = [
-            (watts, spot)
-            for spot in _totals(tree, chassis, group, values.WATTS_PER, shared)
-            if (watts := values.watts(tree.get(spot.path), READING, spot.scale))
-        ]
-        if found:
+        spots = _totals(tree, chassis, group, values.WATTS_PER, shared)
+        feeds = [Feed.at(spot, tree.get(spot.path)) for spot in spots]
+        if any(feed.watts for feed in feeds):
             # Of two totals, the larger lies further out.
-            _, spot = max(found)
-            return Feed.at(spot, tree.get(spot.path))
+            return max(feeds, key=lambda feed: (feed.watts, feed.power))
     return None
 
 
 def _total_counter(tree: Tree, chassis: str, shared: bool) -> Counter | None:
-    paths = [
-        path
-        for path in _sensors(tree, chassis)
-        if "energy" in name_of(path).lower() and not PART.search(name_of(path))
-    ]
+    counters = (path for path in _sensors(tree, chassis) if "energy" in name_of(path).lower())
+    paths = [path for path in counters if not PART.search(name_of(path))]
     spots = _totals(tree, chassis, paths, values.JOULES_PER, shared)
     return Counter.at(spots[0], tree.get(spots[0].path)) if len(spots) == 1 else None
 

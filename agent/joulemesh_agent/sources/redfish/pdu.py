@@ -4,16 +4,15 @@ import re
 
 from joulemesh_agent.sources.outlets import OWN_USE_W, OutletMap
 from joulemesh_agent.sources.redfish import values
-from joulemesh_agent.sources.redfish.client import DocumentError
+from joulemesh_agent.sources.redfish.client import ROOT, DocumentError
 from joulemesh_agent.sources.redfish.meters import POWER_WATTS
-from joulemesh_agent.sources.redfish.plan import Counter, Feed, Plan, Spot
+from joulemesh_agent.sources.redfish.plan import Feed, Plan, Spot
 from joulemesh_agent.sources.redfish.tree import Tree, name_of
 from joulemesh_proto.channels import Channel
 
 
 def rack_pdus(tree: Tree) -> list[str]:
-    equipment = tree.get(tree.link(tree.root(), "PowerEquipment"))
-    return tree.members(tree.link(equipment, "RackPDUs"), needed=True)
+    return tree.members(tree.link(tree.link(ROOT, "PowerEquipment"), "RackPDUs"), needed=True)
 
 
 def choose(tree: Tree, wanted: str | None) -> str:
@@ -29,55 +28,45 @@ def choose(tree: Tree, wanted: str | None) -> str:
 
 
 def plan_total(tree: Tree, pdu: str, channel: Channel) -> Plan:
-    path = tree.link(tree.get(pdu), "Metrics")
-    if _watts(tree, path) is None:
-        mains = tree.members(tree.link(tree.get(pdu), "Mains"))
+    path = tree.link(pdu, "Metrics")
+    if not _feed(tree, path).watts:
+        mains = tree.members(tree.link(pdu, "Mains"))
         if len(mains) == 1 and _meters(tree, mains[0]):
             path = mains[0]
-    if path is None or not _meters(tree, path):
+    if not _meters(tree, path):
         raise DocumentError(f"{tree.origin} answers, but the PDU gives no total power")
-    plan = Plan()
-    plan.add(channel, _feed(tree, path))
-    return plan
+    return Plan({channel: _feed(tree, path)})
 
 
 def plan_outlets(tree: Tree, pdu: str, outlets: OutletMap) -> Plan:
-    members = tree.members(tree.link(tree.get(pdu), "Outlets"), needed=True)
+    members = tree.members(tree.link(pdu, "Outlets"), needed=True)
     paths = outlets.locate(lambda outlet: _find(outlet, members))
-    plan = Plan()
-    for outlet, channel in outlets.channels.items():
-        plan.add(channel, _feed(tree, paths[outlet]) if outlet in paths else Feed(None))
-    if unknown := [outlet for outlet in outlets.channels if outlet not in paths]:
-        known = ", ".join(map(name_of, members[:64])) or "none"
-        plan.remark = f"{tree.origin} has no outlet {', '.join(unknown)}; it has: {known}"
+    feeds = {channel: _feed(tree, paths.get(name)) for name, channel in outlets.channels.items()}
+    known = ", ".join(map(name_of, members[:64])) or "none"
+    plan = Plan(feeds, remark=outlets.remark(paths, known))
     zeros = [path for path in paths.values() if values.is_zero(tree.get(path), POWER_WATTS)]
     if zeros and not any(_meters(tree, path) for path in paths.values()):
         plan.witness = _witness(tree, pdu, members)
     return plan
 
 
-def _watts(tree: Tree, path: str | None) -> float | None:
-    return values.watts(tree.get(path), POWER_WATTS)
-
-
-def _meters(tree: Tree, path: str) -> bool:
+def _meters(tree: Tree, path: str | None) -> bool:
     """It draws power, or reads 0 W beside a counter that has counted."""
-    document = tree.get(path)
-    idle = values.is_zero(document, POWER_WATTS) and Counter.within(path, document)
-    return bool(_watts(tree, path) or idle)
+    feed = _feed(tree, path)
+    return bool(feed.watts or (feed.energy and values.is_zero(tree.get(path), POWER_WATTS)))
 
 
 def _witness(tree: Tree, pdu: str, outlets: list[str]) -> Spot | None:
     """An outlet that draws power, or else a total that is no more than the PDU's own use."""
-    path = next((outlet for outlet in outlets if _watts(tree, outlet)), None)
-    total = tree.link(tree.get(pdu), "Metrics")
-    if path is None and 0 < (_watts(tree, total) or 0) <= OWN_USE_W:
-        path = total
-    return Spot(path, POWER_WATTS) if path else None
+    for path in outlets:
+        if (outlet := _feed(tree, path)).watts:
+            return outlet.power
+    total = _feed(tree, tree.link(pdu, "Metrics"))
+    return total.power if 0 < total.watts <= OWN_USE_W else None
 
 
-def _feed(tree: Tree, path: str) -> Feed:
-    return Feed(Spot(path, POWER_WATTS), Counter.within(path, tree.get(path)))
+def _feed(tree: Tree, path: str | None) -> Feed:
+    return Feed.at(Spot(path, POWER_WATTS), tree.get(path)) if path else Feed(None)
 
 
 def _find(outlet: str, members: list[str]) -> str | None:

@@ -1,7 +1,7 @@
 """What discovery finds: where each channel's value lies, and how to read them all."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, Self
 
 import msgspec
@@ -46,19 +46,34 @@ class Counter(NamedTuple):
         joules = cls.at(Spot(path, ("EnergyJoules", "Reading")), document)
         return joules or cls.at(Spot(path, ("EnergykWh", "Reading"), 3.6e6), document)
 
+    def channel(self, power: Channel) -> Channel:
+        counts_wh = self.spot.scale == self.step_j == 3600
+        return msgspec.structs.replace(
+            power,
+            name=f"{power.name}.energy",
+            quantity=ENERGY,
+            kind="counter",
+            resolution=self.step_j if counts_wh else power.resolution,
+            labels=(("at", str(self.spot)), ("step_j", f"{self.step_j:.10g}")),
+        )
+
 
 class Feed(NamedTuple):
     power: Spot | None
     energy: Counter | None = None
     name: str = ""
     limit_w: float | None = None
+    watts: float = 0.0
+    """As it was found; 0 for no reading."""
 
     @classmethod
-    def at(cls, spot: Spot, document: Document, energy: Counter | None = None) -> "Feed":
-        """With the limit that stands beside its reading."""
-        now_w = values.watts(document, spot.pointer, spot.scale)
+    def at(cls, spot: Spot, document: Document, name: str = "") -> "Feed":
+        """With the limit that stands beside its reading, and a metrics document's counter."""
+        watts = values.watts(document, spot.pointer, spot.scale) or 0.0
         owner = values.at(document, *spot.pointer[:-1])
-        return cls(spot, energy, limit_w=values.limit_w(owner, now_w, spot.scale))
+        metrics = spot.pointer[0] in ("PowerWatts", "InputPowerWatts")
+        energy = Counter.within(spot.path, document) if metrics else None
+        return cls(spot, energy, name, values.limit_w(owner, watts, spot.scale), watts)
 
 
 class Premise(NamedTuple):
@@ -71,39 +86,25 @@ class Premise(NamedTuple):
 
 
 class Plan(planned.Plan):
-    def __init__(self, premises: Sequence[Premise] = (), remark: str = "") -> None:
+    def __init__(
+        self, feeds: Mapping[Channel, Feed], premises: Sequence[Premise] = (), remark: str = ""
+    ) -> None:
         self.remark = remark
         self.witness: Spot | None = None
         """A value outside the channels that shows, while it is above 0, that the PDU meters."""
         self._premises = premises
         self._silent_reads = 0
-        self._spots: dict[Channel, Spot | None] = {}
         self._freshness: dict[Spot, Freshness] = defaultdict(Freshness)
-        self._keys: dict[str, set[str]] = {}
+        self._spots: dict[Channel, Spot | None] = {}
+        for power, feed in feeds.items():
+            self._spots[power] = feed.power
+            if feed.energy:
+                self._spots[feed.energy.channel(power)] = feed.energy.spot
+        self._keys: dict[str, set[str]] = defaultdict(set)
         for premise in premises:
-            self._keys.setdefault(premise.path, set()).add(premise.key)
-
-    def add(self, power: Channel, feed: Feed) -> None:
-        self._add(power, feed.power)
-        if feed.energy is not None:
-            spot, step_j = feed.energy
-            counts_wh = spot.scale == step_j == 3600
-            energy = msgspec.structs.replace(
-                power,
-                name=f"{power.name}.energy",
-                quantity=ENERGY,
-                kind="counter",
-                resolution=step_j if counts_wh else power.resolution,
-                labels=(("at", str(spot)), ("step_j", f"{step_j:.10g}")),
-            )
-            self._add(energy, spot)
-
-    def _add(self, channel: Channel, spot: Spot | None) -> None:
-        self._spots[channel] = spot
-        if spot is not None:
-            self._keys.setdefault(spot.path, set()).update(
-                (spot.pointer[0], "Status", "ReadingTime")
-            )
+            self._keys[premise.path].add(premise.key)
+        for spot in filter(None, self._spots.values()):
+            self._keys[spot.path] |= {spot.pointer[0], "Status", "ReadingTime"}
 
     def outranks(self, new: Self) -> bool:
         # The total of a host that is switched off comes back, and must not yield to its parts.
@@ -152,10 +153,14 @@ class Plan(planned.Plan):
         sample: dict[Channel, float | None] = dict.fromkeys(self._spots)
         idle = []
         for channel, spot in self._spots.items():
-            if spot is not None and (document := documents.get(spot.path)):
-                sample[channel] = _value(channel, spot, document)
-                if channel.feed and channel.quantity == POWER:
-                    idle += [channel] * values.is_zero(document, spot.pointer)
+            if spot is None or not (document := documents.get(spot.path)):
+                continue
+            if channel.quantity == POWER:
+                sample[channel] = values.watts(document, spot.pointer, spot.scale)
+                if channel.feed and values.is_zero(document, spot.pointer):
+                    idle.append(channel)
+            elif count := values.reading(document, spot.pointer):
+                sample[channel] = count * spot.scale
         # A feed may be off or on standby, but where nothing is above 0 nothing is metered.
         metering = any(v for c, v in sample.items() if c.quantity == POWER or c.meter == METER)
         if idle and (metering or self._witnessed(client)):
@@ -170,10 +175,3 @@ class Plan(planned.Plan):
             return values.watts(client.get(path, {pointer[0], "Status"}), pointer) is not None
         except DocumentError:
             return False
-
-
-def _value(channel: Channel, spot: Spot, document: Document) -> float | None:
-    if channel.quantity == POWER:
-        return values.watts(document, spot.pointer, spot.scale)
-    value = values.reading(document, spot.pointer)
-    return None if value is None else value * spot.scale

@@ -9,9 +9,9 @@ from joulemesh_agent.sources.planned import NoMeterError, PlannedSource
 from joulemesh_agent.sources.redfish import enclosure, meters, pdu, supplies, values
 from joulemesh_agent.sources.redfish.client import Client, DocumentError
 from joulemesh_agent.sources.redfish.config import RedfishConfig
-from joulemesh_agent.sources.redfish.plan import Counter, Feed, Plan, Spot
+from joulemesh_agent.sources.redfish.plan import Feed, Plan, Spot
 from joulemesh_agent.sources.redfish.topology import BASEBOARD, Topology
-from joulemesh_agent.sources.redfish.tree import Tree, name_of
+from joulemesh_agent.sources.redfish.tree import KEYS, Tree, name_of
 from joulemesh_proto.channels import PART_BOUNDARIES, POWER, SUPPLIES, UNSTATED, VIA_BMC, Channel
 from joulemesh_proto.errors import InputError
 
@@ -40,7 +40,7 @@ class RedfishSource(PlannedSource[RedfishConfig]):
             raise InputError(f"uri must be a path on {client.origin}, such as /redfish/v1/...")
         address = client.origin.address + (f"/{config.pdu}" if config.pdu else "")
         self._outlets = OutletMap(config, address, config.outlets, config.roles, config.boundary)
-        total = [self._outlets.total(self.device)] if config.pdu else []
+        total = [self._outlets.total()] if config.pdu and config.device else []
         self._promise([*self._outlets.channels.values()] or total, config.roles)
 
     def _search(self) -> Plan:
@@ -62,14 +62,8 @@ class RedfishSource(PlannedSource[RedfishConfig]):
             return pdu.plan_outlets(tree, pdu.choose(tree, config.pdu), self._outlets)
         topology = Topology(tree)
         if config.pdu or (not config.chassis and not topology.hosts() and pdu.rack_pdus(tree)):
-            if config.device is None:
-                raise DocumentError(
-                    f"{tree.origin} is a PDU; set outlets to map its outlets to devices, "
-                    "or device for its total"
-                )
-            return pdu.plan_total(
-                tree, pdu.choose(tree, config.pdu), self._outlets.total(self.device)
-            )
+            total = self._outlets.total()
+            return pdu.plan_total(tree, pdu.choose(tree, config.pdu), total)
         chassis = topology.named(config.chassis) if config.chassis else topology.device()
         plan = self._whole(tree, topology, chassis) if chassis else None
         return plan or self._parts(tree, topology)
@@ -82,10 +76,8 @@ class RedfishSource(PlannedSource[RedfishConfig]):
                 refused = refused or feed.power
                 continue
             # A sled's own reading has been told from its supplies' already.
-            fed_by = (
-                None if shared else enclosure.supplies_id(tree, chassis, meters.watts(tree, feed))
-            )
-            return self._single(feed, fed_by)
+            fed_by = None if shared else enclosure.supplies_id(tree, chassis, feed.watts)
+            return Plan({self._channel(feed, fed_by=fed_by): feed})
         if refused:
             raise DocumentError(
                 f"{tree.origin} gives no reading of this sled: {refused} is of its whole enclosure; "
@@ -94,11 +86,9 @@ class RedfishSource(PlannedSource[RedfishConfig]):
         found = None if shared else supplies.inputs(tree, chassis)
         if found is None:
             return None
-        plan = Plan(found.premises)
         fed_by = enclosure.supplies_id(tree, chassis, math.inf)
-        for feed in found.feeds:
-            plan.add(self._channel(feed, self.config.boundary or "wall", fed_by=fed_by), feed)
-        return plan
+        feeds = {self._channel(feed, "wall", fed_by=fed_by): feed for feed in found.feeds}
+        return Plan(feeds, found.premises)
 
     def _parts(self, tree: Tree, topology: Topology) -> Plan:
         unmetered = (
@@ -111,28 +101,19 @@ class RedfishSource(PlannedSource[RedfishConfig]):
         outermost = [path for path in feeds if not feeds.keys() & set(topology.around(path))]
         if not outermost:
             raise DocumentError(unmetered)
-        plan = Plan(remark=unmetered)
+        channels = {}
         for path in outermost[:_MOST_PARTS]:
             feed, name = feeds[path], name_of(path)
             board = BASEBOARD.search(name) and not topology.around(path)
             # A BMC's name for a GPU or CPU is not the driver's. Under the boundary "gpu" or
             # "cpu", one chip read by both would pass for two.
-            boundary = "baseboard" if board else UNSTATED
-            plan.add(self._channel(feed, boundary, part=name), feed)
-        return plan
+            channels[self._channel(feed, "baseboard" if board else UNSTATED, part=name)] = feed
+        return Plan(channels, remark=unmetered)
 
     def _given(self, path: str) -> Plan:
         given = values.parse_pointer(self.config.json_pointer)
         pointers = (given, (*given, "Reading")) if given else _USUAL_POINTERS
-        keys = {
-            "Status",
-            "ReadingRangeMax",
-            "ReadingUnits",
-            "ReadingType",
-            "EnergyJoules",
-            "EnergykWh",
-        }
-        document = self._client.get(path, keys | {pointer[0] for pointer in pointers})
+        document = self._client.get(path, {*KEYS, *given[:1]})
         pointer = next((it for it in pointers if values.watts(document, it)), None)
         if pointer is None:
             where = self.config.json_pointer or "the usual places"
@@ -142,18 +123,14 @@ class RedfishSource(PlannedSource[RedfishConfig]):
         unit = (values.unit(document) if pointer == meters.READING else "") or "w"
         if unit not in values.WATTS_PER or pointer[0].startswith("Energy"):
             raise DocumentError(f"{Spot(path, pointer)} is not in watts; check uri and pointer")
-        beside = pointer[0] in ("PowerWatts", "InputPowerWatts")
-        counter = Counter.within(path, document) if beside else None
-        return self._single(Feed.at(Spot(path, pointer, values.WATTS_PER[unit]), document, counter))
-
-    def _single(self, feed: Feed, fed_by: str | None = None) -> Plan:
-        plan = Plan()
-        plan.add(self._channel(feed, self.config.boundary or "whole", fed_by=fed_by), feed)
-        return plan
+        feed = Feed.at(Spot(path, pointer, values.WATTS_PER[unit]), document)
+        return Plan({self._channel(feed): feed})
 
     def _channel(
-        self, feed: Feed, boundary: str, part: str = "", fed_by: str | None = None
+        self, feed: Feed, boundary: str = "whole", part: str = "", fed_by: str | None = None
     ) -> Channel:
+        """The settings' boundary goes before this one, except for a part."""
+        boundary = boundary if part else self.config.boundary or boundary
         suffix = feed.name or part
         labels = [("at", str(feed.power)), *limit_label(feed.limit_w), VIA_BMC]
         if fed_by:

@@ -1,9 +1,10 @@
 """Finds the inputs of a chassis's power supplies, which add up to its power at the wall."""
 
-from typing import Any, NamedTuple
+import math
+from typing import NamedTuple
 
 from joulemesh_agent.sources.redfish import values
-from joulemesh_agent.sources.redfish.plan import Counter, Feed, Premise, Spot
+from joulemesh_agent.sources.redfish.plan import Feed, Premise, Spot
 from joulemesh_agent.sources.redfish.tree import Tree, is_absent, name_of
 from joulemesh_agent.sources.redfish.values import Document, items
 
@@ -12,54 +13,50 @@ _INPUT = ("InputPowerWatts", "Reading")
 
 class Supplies(NamedTuple):
     feeds: list[Feed]
+    resources: list[Document]
+    """The supply of each feed."""
     premises: list[Premise]
-    serials: list[str]
+
+    @property
+    def watts(self) -> float:
+        return sum(feed.watts for feed in self.feeds)
 
 
 def inputs(tree: Tree, chassis: str) -> Supplies | None:
     """A feed for each supply that is present, whether it has a reading or not."""
     # Power comes first because one request gives all its supplies.
-    return _in_power(tree, chassis) or _in_subsystem(tree, chassis)
+    for key, find in ("Power", _in_power), ("PowerSubsystem", _in_subsystem):
+        if (path := tree.link(chassis, key)) and _are_readings(found := find(tree, path)):
+            return found
+    return None
 
 
-def _in_power(tree: Tree, chassis: str) -> Supplies | None:
-    path = tree.link(tree.get(chassis), "Power")
+def _in_power(tree: Tree, path: str) -> Supplies:
     power = tree.get(path)
     present = _present(power)
-    supplies = [power["PowerSupplies"][index] for index in present]
-    drawn = [(values.watts(supply, ("PowerInputWatts",)), supply) for supply in supplies]
-    if path is None or not _are_readings(drawn):
-        return None
-    feeds = [
-        Feed.at(Spot(path, ("PowerSupplies", str(index), "PowerInputWatts")), power)._replace(
-            name=f"psu{index}"
-        )
-        for index in present
-    ]
-    serials = [values.text(supply, "SerialNumber") for supply in supplies]
-    return Supplies(feeds, [Premise(path, "PowerSupplies", _present, present)], serials)
+    found = Supplies([], [], [Premise(path, "PowerSupplies", _present, present)])
+    for index in present:
+        spot = Spot(path, ("PowerSupplies", str(index), "PowerInputWatts"))
+        found.feeds.append(Feed.at(spot, power, f"psu{index}"))
+        found.resources.append(power["PowerSupplies"][index])
+    return found
 
 
-def _in_subsystem(tree: Tree, chassis: str) -> Supplies | None:
-    subsystem = tree.get(tree.link(tree.get(chassis), "PowerSubsystem"))
-    collection = tree.link(subsystem, "PowerSupplies")
-    if collection is None:
-        return None
-    listed = Premise(collection, "Members", _members, _members(tree.get(collection)))
-    found = Supplies([], [listed], [])
-    drawn = []
+def _in_subsystem(tree: Tree, subsystem: str) -> Supplies:
+    found = Supplies([], [], [])
+    if collection := tree.link(subsystem, "PowerSupplies"):
+        listed = _members(tree.get(collection))
+        found.premises.append(Premise(collection, "Members", _members, listed))
     for path in tree.members(collection, needed=True):
         supply = tree.get(path)
         if is_absent(supply):
             found.premises.append(Premise(path, "Status", is_absent, True))
             continue
-        found.serials.append(values.text(supply, "SerialNumber"))
-        at = tree.link(supply, "Metrics")
-        metrics = tree.get(at)
-        drawn.append((values.watts(metrics, _INPUT), supply))
-        spot, counter = (Spot(at, _INPUT), Counter.within(at, metrics)) if at else (None, None)
-        found.feeds.append(Feed(spot, counter, name_of(path), values.limit_w(supply, None)))
-    return found if _are_readings(drawn) else None
+        at = tree.link(path, "Metrics")
+        feed = Feed.at(Spot(at, _INPUT), tree.get(at)) if at else Feed(None)
+        found.feeds.append(feed._replace(name=name_of(path), limit_w=values.limit_w(supply)))
+        found.resources.append(supply)
+    return found
 
 
 def _present(power: Document) -> list[int]:
@@ -71,7 +68,9 @@ def _members(collection: Document) -> list[str]:
     return sorted(values.text(member, "@odata.id") for member in items(collection, "Members"))
 
 
-def _are_readings(drawn: list[tuple[float | None, Any]]) -> bool:
+def _are_readings(found: Supplies) -> bool:
     """Some firmware gives the rated input here, which lies above the rated output."""
-    read = [(w, values.watts(supply, ("PowerCapacityWatts",))) for w, supply in drawn if w]
-    return bool(read) and all(rated is None or watts < rated for watts, rated in read)
+    return found.watts > 0 and all(
+        feed.watts < (values.watts(supply, ("PowerCapacityWatts",)) or math.inf)
+        for feed, supply in zip(found.feeds, found.resources, strict=True)
+    )

@@ -2,7 +2,7 @@
 
 import re
 
-from joulemesh_agent.sources.redfish.client import DocumentError
+from joulemesh_agent.sources.redfish.client import ROOT, DocumentError
 from joulemesh_agent.sources.redfish.tree import Tree, is_absent, name_of
 from joulemesh_agent.sources.redfish.values import text
 from joulemesh_proto import settings
@@ -27,9 +27,8 @@ _ADVICE = "set chassis to the one that is this device, or uri to its reading"
 class Topology:
     def __init__(self, tree: Tree) -> None:
         self._tree = tree
-        root = tree.root()
-        self.chassis = tree.members(tree.link(root, "Chassis"), needed=True)
-        self._systems = tree.members(tree.link(root, "Systems"), needed=True)
+        self.chassis = tree.members(tree.link(ROOT, "Chassis"), needed=True)
+        self._systems = tree.members(tree.link(ROOT, "Systems"), needed=True)
         self._parent: dict[str, str] = {}
 
     def hosts(self) -> list[str]:
@@ -73,8 +72,7 @@ class Topology:
         return outer if outer and self._type(outer) not in _GROUP_TYPES else None
 
     def _outer(self, chassis: str) -> str | None:
-        outer = self._tree.link(self._tree.get(chassis), "Links", "ContainedBy")
-        outer = outer or self._parent.get(chassis)
+        outer = self._tree.link(chassis, "Links", "ContainedBy") or self._parent.get(chassis)
         return outer if outer != chassis else None
 
     def parts(self) -> list[str]:
@@ -89,20 +87,17 @@ class Topology:
 
     def _survey(self) -> list[str]:
         for path in self.chassis:
-            chassis = self._tree.get(path)
-            self._parent.update(dict.fromkeys(self._tree.links(chassis, "Links", "Contains"), path))
-            if parent := self._tree.link(chassis, "Links", "ContainedBy"):
+            self._parent.update(dict.fromkeys(self._tree.links(path, "Links", "Contains"), path))
+            if parent := self._tree.link(path, "Links", "ContainedBy"):
                 self._parent[path] = parent
         return [path for path in self.chassis if (it := self._tree.get(path)) and not is_absent(it)]
 
     def _closest_to(self, hosts: list[str], boxes: list[str]) -> list[str]:
         """The boxes that the host names as its own; else those that name it; else all."""
         tree = self._tree
-        own = [path for host in hosts for path in tree.links(tree.get(host), "Links", "Chassis")]
+        own = [path for host in hosts for path in tree.links(host, "Links", "Chassis")]
         claiming = [
-            path
-            for path in boxes
-            if set(hosts) & set(tree.links(tree.get(path), "Links", "ComputerSystems"))
+            path for path in boxes if {*hosts} & {*tree.links(path, "Links", "ComputerSystems")}
         ]
         closest = [path for path in boxes if path in own] or claiming
         # What could not be read may be the real device.

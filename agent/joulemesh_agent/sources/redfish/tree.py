@@ -9,7 +9,7 @@ from joulemesh_agent.sources.base import SourceError
 from joulemesh_agent.sources.redfish.client import ROOT, Client, DocumentError, GoneError
 from joulemesh_agent.sources.redfish.values import Document, at, items, text
 
-_KEYS = """
+KEYS = """
     Id Name Status Links Members Members@odata.nextLink Systems SystemType Chassis ChassisType
     Power PowerControl PowerSupplies PowerSubsystem PowerCapacityWatts EnvironmentMetrics Metrics
     Sensors Reading ReadingRangeMax ReadingType ReadingUnits PhysicalContext ReadingBasis
@@ -35,14 +35,6 @@ class Tree:
     def resume(self) -> None:
         self._deadline = time.monotonic() + _LONGEST_WALK_S
 
-    def root(self) -> Document:
-        if ROOT not in self._documents:
-            try:
-                self._documents[ROOT] = self._client.get(ROOT, _KEYS)
-            except DocumentError as error:
-                raise SourceError(f"{error}; is url a Redfish service?") from None
-        return self._documents[ROOT]
-
     def get(self, path: str | None) -> Document:
         """A document, which is empty if it is missing or unreadable."""
         if path is None:
@@ -53,8 +45,10 @@ class Tree:
             if time.monotonic() > self._deadline:
                 raise SourceError(f"{self.origin} is slow to search; setting uri saves the search")
             try:
-                self._documents[path] = self._client.get(path, _KEYS)
+                self._documents[path] = self._client.get(path, KEYS)
             except DocumentError as error:
+                if path == ROOT:
+                    raise SourceError(f"{error}; is url a Redfish service?") from None
                 self._documents[path] = {}
                 if not isinstance(error, GoneError):
                     self.unreadable[path] = str(error)
@@ -65,11 +59,13 @@ class Tree:
         target = self.origin.target(link) if link else None
         return (target and target.rstrip("/")) or None
 
-    def link(self, value: Any, *pointer: str) -> str | None:
-        return self.path(text(value, *pointer, "@odata.id"))
+    def link(self, path: str | None, *pointer: str) -> str | None:
+        """Where the link at `pointer` in a document leads."""
+        return self.path(text(self.get(path), *pointer, "@odata.id"))
 
-    def links(self, value: Any, *pointer: str) -> list[str]:
-        return [path for item in items(value, *pointer) if (path := self.link(item))]
+    def links(self, path: str | None, *pointer: str) -> list[str]:
+        found = (self.path(text(item, "@odata.id")) for item in items(self.get(path), *pointer))
+        return [*filter(None, found)]
 
     def members(self, collection: str | None, *, needed: bool = False) -> list[str]:
         """The members on all pages. If they are `needed`, an unreadable page is an error."""
@@ -82,7 +78,7 @@ class Tree:
                 raise DocumentError(self.unreadable[collection])
             if needed and len(seen) > 1 and not page:
                 raise DocumentError(f"{self.origin}{collection}, a collection's page, is missing")
-            found += self.links(page, "Members")
+            found += self.links(collection, "Members")
             # Scheme and host are no part of a resource's name, and a BMC has its own idea of them.
             link = _SCHEME_AND_HOST.sub("", text(page, "Members@odata.nextLink"))
             collection = self.origin.target(link, collection) if link else None

@@ -62,10 +62,10 @@ def watts(document: Document, pointer: Pointer, scale: float = 1.0) -> float | N
     return value * scale if value is not None and value * scale < _MOST_WATTS else None
 
 
-def limit_w(owner: Any, now_w: float | None, scale: float = 1.0) -> float | None:
+def limit_w(owner: Any, now_w: float = 0.0, scale: float = 1.0) -> float | None:
     """The most that a sensor can show, or supplies give. One that `now_w` passes is wrong."""
     stated = watts(owner, ("ReadingRangeMax",), scale) or watts(owner, ("PowerCapacityWatts",))
-    return stated if stated and stated >= (now_w or 0) else None
+    return stated if stated and stated >= now_w else None
 
 
 def taken_s(document: Document, pointer: Pointer) -> float | None:

@@ -26,10 +26,6 @@ _RESEND_AT, _GIVE_UP_AT = 0.3, 0.8
 _LOADING = threading.Lock()
 
 
-class _TooBigError(SourceError):
-    pass
-
-
 class _SilenceError(SourceError):
     pass
 
@@ -64,11 +60,7 @@ class Client:
         found: dict[Oid, Value] = {}
         last = column
         while len(found) < _MOST_ROWS:
-            try:
-                rows = self._ask("GetBulkRequestPDU", [last])
-            except _TooBigError:
-                continue
-            for oid, value in rows:
+            for oid, value in self._ask("GetBulkRequestPDU", [last]):
                 if oid[: len(column)] != column:
                     return found
                 if oid <= last:
@@ -84,11 +76,8 @@ class Client:
     def _each(self, kind: str, oids: Sequence[Oid]) -> list[tuple[Oid, Value]]:
         rows: list[tuple[Oid, Value]] = []
         while asked := oids[len(rows) : len(rows) + self._batch]:
-            try:
-                answered = self._ask(kind, asked)
-            except _TooBigError:
-                continue
-            if len(answered) != len(asked):
+            answered = self._ask(kind, asked)
+            if answered and len(answered) != len(asked):
                 raise SourceError(f"{self.address} answered only some OIDs; lower max_oids")
             rows += answered
         return rows
@@ -111,6 +100,7 @@ class Client:
         return rows
 
     def _request(self, kind: str, oids: Sequence[Oid], size: int) -> list[tuple[Oid, Value]]:
+        """No rows: the answer would be too big, so ask again with the smaller batch."""
         security = self._security or self._secure()
         from pysnmp.proto.api import v2c
 
@@ -123,14 +113,15 @@ class Client:
         status = v2c.apiPDU.get_error_status(response).prettyPrint()
         if status == "tooBig" and size > 1:
             self._batch = size // 2
-            raise _TooBigError
+            return []
         at = int(v2c.apiPDU.get_error_index(response, muteErrors=True)) - 1
         if status == "noSuchName" and 0 <= at < len(oids):
             # A proxy for a v1 agent fails the whole request for one object, or the MIB's end.
-            others = [*oids[:at], *oids[at + 1 :]]
-            found = self._request(kind, others, len(others)) if others else []
-            found.insert(at, (oids[at] if kind == "GetRequestPDU" else _END, None))
-            return found
+            missing = oids[at] if kind == "GetRequestPDU" else _END, None
+            if not (others := [*oids[:at], *oids[at + 1 :]]):
+                return [missing]
+            found = self._request(kind, others, len(others))
+            return found and [*found[:at], missing, *found[at:]]
         if status in ("authorizationError", "noAccess"):
             raise SourceError(
                 f"{self.address} denies access; give the login read access on the device, "
@@ -153,7 +144,6 @@ class Client:
         except (OSError, SourceError) as error:
             # The name may come to mean another address, and the address another v3 engine.
             self.close()
-            security.give_up()
             if time.monotonic() >= self._kept_until:
                 self._security = None
             if isinstance(error, SourceError):
@@ -164,7 +154,7 @@ class Client:
             ) from None
 
     def _await(self, security: "Community | User") -> Any:
-        link = self._socket = self._socket or self._connect()
+        link = self._socket or self._connect()
         began, timeout_s = time.monotonic(), self._config.timeout_s
         resend_at, give_up_at = began + _RESEND_AT * timeout_s, began + _GIVE_UP_AT * timeout_s
         sent, garbled = b"", False
@@ -213,12 +203,8 @@ class Client:
             raise OSError("not a valid host name") from None
         # UDP cannot tell which address works, and agents listen on IPv4 far more often.
         family, kind, _, _, address = min(found, key=lambda it: it[0] != socket.AF_INET)
-        link = socket.socket(family, kind)
-        try:
-            link.connect(address)
-        except OSError:
-            link.close()
-            raise
+        link = self._socket = socket.socket(family, kind)
+        link.connect(address)
         return link
 
 

@@ -43,7 +43,7 @@ class SnmpConfig(SourceConfig, kw_only=True, frozen=True):
     context: Annotated[str, msgspec.Meta(max_length=32)] = ""
     max_oids: Annotated[int, msgspec.Meta(ge=1, le=512)] = 50
     outlets: Outlets | None = None
-    roles: Roles = msgspec.field(default_factory=dict)
+    roles: Roles = {}  # noqa: RUF012
     meter: Literal["pdu", "own"] | None = None
     """Whether the host is a PDU, whose feeds add up with other PDUs', or the device itself."""
     boundary: Literal["wall", "whole", "dc"] | None = None
@@ -65,9 +65,6 @@ class SnmpConfig(SourceConfig, kw_only=True, frozen=True):
             raise InputError('outlets are a PDU\'s; remove meter = "own"')
         if self.meter == "pdu" and not (self.outlets or self.device):
             raise InputError("a PDU needs outlets, or device for its total")
-        self._check_oids()
-
-    def _check_oids(self) -> None:
         for key, needed in (
             ("power_oid", "power_scale"),
             ("power_scale", "power_oid"),

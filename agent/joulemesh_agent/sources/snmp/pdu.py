@@ -90,10 +90,7 @@ def plan_outlets(client: Client, family: Family, outlets: OutletMap) -> Plan:
     for outlet, channel in outlets.channels.items():
         index = indices.get(outlet, ())
         plan.add(channel, *([found[index]] if index in found else [] for found in (power, energy)))
-    if unknown := [outlet for outlet in outlets.channels if outlet not in indices]:
-        plan.remark = (
-            f"{client.address} has no outlet {', '.join(unknown)}; it has: {_list(places)}"
-        )
+    plan.remark = outlets.remark(indices, _list(places))
     # A running index moves on to another outlet when a unit before it leaves the chain.
     plan.premises = {
         column + index: value

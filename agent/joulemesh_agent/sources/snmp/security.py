@@ -73,9 +73,6 @@ class Community:
         ours = v2c.apiPDU.get_request_id(pdu) == self._request_id
         return pdu if ours and isinstance(pdu, v2c.ResponsePDU) else None
 
-    def give_up(self) -> None:
-        self._request_id = None
-
 
 class _Address(tuple[str, int], AbstractTransportAddress):  # type: ignore[misc]
     pass
@@ -108,29 +105,27 @@ class User:
         self._engine = engine = SnmpEngine()
         self._generator = CommandGenerator()
         self._now_s = 0
-        self._outcome: tuple[Any, Any] | None = None
+        self._error = self._response = None
         user = (config.username or "").encode()
-        auth = _AUTH[config.auth_protocol] if secrets.auth else "USM_AUTH_NONE"
-        privacy = _PRIVACY[config.privacy_protocol] if secrets.privacy else "USM_PRIV_NONE"
-        level = "authPriv" if secrets.privacy else "authNoPriv" if secrets.auth else "noAuthNoPriv"
-        setup.add_v3_user(
-            engine,
-            user,
-            getattr(setup, auth),
-            secrets.auth,
-            getattr(setup, privacy),
-            secrets.privacy,
-        )
+        level, auth, privacy = "noAuthNoPriv", setup.USM_AUTH_NONE, setup.USM_PRIV_NONE
+        if secrets.auth:
+            level, auth = "authNoPriv", getattr(setup, _AUTH[config.auth_protocol])
+        if secrets.privacy:
+            level, privacy = "authPriv", getattr(setup, _PRIVACY[config.privacy_protocol])
+        setup.add_v3_user(engine, user, auth, secrets.auth, privacy, secrets.privacy)
         setup.add_target_parameters(engine, "login", user, level)
         setup.add_transport(engine, _UDP, _Transport(send))
         engine.transport_dispatcher.set_timer_resolution(_TICK_S)
         setup.add_target_address(
             engine, "peer", _UDP, _PEER, "login", 100 * _TICK_S * _TICKS_TO_EXPIRE, retryCount=0
         )
-        self._tick()
 
     def request(self, pdu: Any) -> None:
-        self._outcome = None
+        if self._response is None:
+            # The engine must forget a request that was given up.
+            for _ in range(_TICKS_TO_EXPIRE + 1):
+                self._tick()
+        self._error = self._response = None
         context = self._config.context.encode()
         self._generator.send_pdu(self._engine, "peer", None, context, pdu, self._done, None)
         # After sending, since a tick may expire the peer's clock, which its answer sets again.
@@ -139,20 +134,15 @@ class User:
     def answer(self, datagram: bytes) -> Any:
         """The response to the last request. None after a step of the handshake."""
         self._engine.message_dispatcher.receive_message(self._engine, _UDP, _PEER, datagram)
-        error, pdu = self._outcome or (None, None)
-        if error:
+        if error := self._error:
             fix = _FIXES.get(type(error).__name__) or (
                 f"check the v3 settings ({log_only(self._config.address, error)})"
             )
             raise SourceError(f"{self._config.address} refused the SNMP v3 login: {fix}")
-        return pdu
-
-    def give_up(self) -> None:
-        for _ in range(_TICKS_TO_EXPIRE + 1):
-            self._tick()
+        return self._response
 
     def _done(self, _engine: Any, _handle: Any, error: Any, pdu: Any, _context: Any) -> None:
-        self._outcome = error, pdu
+        self._error, self._response = error, None if error else pdu
 
     def _tick(self) -> None:
         """The engine's timers count requests here. They only clear its caches."""

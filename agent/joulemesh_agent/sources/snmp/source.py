@@ -25,12 +25,11 @@ class SnmpSource(PlannedSource[SnmpConfig]):
         self._outlets = OutletMap(
             config, config.address, config.outlets, config.roles, config.boundary
         )
-        self._total = self._outlets.total(self.device)
         self._client = Client(config)
         self._searched = Backoff(1, 300)
         # A switch that is asked itself must not pass for a silent feed beside its PDU outlets.
         meter = config.meter or ("own" if config.role == "switch" else "pdu")
-        total = [self._total] if config.device and meter == "pdu" else []
+        total = [self._outlets.total()] if config.device and meter == "pdu" else []
         self._promise([*self._outlets.channels.values()] or total, config.roles)
         self._taken_for_pdu = bool(total) and not config.meter
         self._shows_no_pdu = False
@@ -55,13 +54,8 @@ class SnmpSource(PlannedSource[SnmpConfig]):
         self._shows_no_pdu = family is None
         if family and config.outlets:
             return pdu.plan_outlets(client, family, self._outlets)
-        if family and config.device:
-            return pdu.plan_total(client, family, self._total)
         if family:
-            raise NoMeterError(
-                f"{client.address} is a PDU; set outlets to map its outlets to devices, "
-                "or device for its total"
-            )
+            return pdu.plan_total(client, family, self._outlets.total())
         only_pdus = config.outlets or config.meter == "pdu"
         if not only_pdus and (plan := self._supplies()):
             return plan
@@ -96,7 +90,7 @@ class SnmpSource(PlannedSource[SnmpConfig]):
             if config.meter == "own":
                 channel = self._own_channel("whole", watts)
             else:
-                channel = self._outlets.channels.get(outlet, self._total)
+                channel = self._outlets.channels.get(outlet) or self._outlets.total()
             plan.add(channel, watts, joules)
         return plan
 
