@@ -6,9 +6,12 @@ A name counts only if every word in it is known, so "CPU Total Power", "PS1 Powe
 
 import re
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
+from typing import TypeVar
 
 import msgspec
+
+T = TypeVar("T")
 
 UNKNOWN_W = 0xFFFF
 """All ones mean "unknown", in 16 bits of watts or 32 of milliwatts."""
@@ -37,6 +40,16 @@ class Sensor(msgspec.Struct, frozen=True):
     @property
     def key(self) -> str:
         return self.name if self.repeat == 1 else f"{self.name} #{self.repeat}"
+
+
+def numbered(found: Iterable[tuple[str, int, T]]) -> dict[Sensor, T]:
+    """Each value under the sensor of its name and entity, with repeated names told apart."""
+    seen: Counter[str] = Counter()
+    values = {}
+    for name, entity, value in found:
+        seen[name] += 1
+        values[Sensor(name, entity, seen[name])] = value
+    return values
 
 
 def candidates(sensors: Sequence[Sensor]) -> list[list[Sensor]]:

@@ -125,11 +125,8 @@ class CommandSource(Source[CommandConfig]):
     def _declare(self, name: str, keys: Mapping[str, Any]) -> tuple[Meaning, Channel]:
         config, where = self.config, f"channels.{name}"
         # A channel with a unit of its own takes nothing that goes with the default unit.
-        inherited = [
-            "boundary",
-            "part",
-            *(() if keys.keys() & {"unit", "quantity"} else _UNIT_KEYS),
-        ]
+        own_unit = "unit" in keys or "quantity" in keys
+        inherited = "boundary", "part", *(() if own_unit else _UNIT_KEYS)
         given = {key: getattr(config, key) for key in inherited if getattr(config, key) is not None}
         given |= keys
         if not given.keys() & {"unit", "quantity"}:

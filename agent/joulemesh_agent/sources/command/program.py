@@ -6,7 +6,7 @@ import signal
 import sys
 import time
 import tty
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from contextlib import ExitStack, suppress
 
 MAX_LINE_BYTES = 65_536
@@ -71,10 +71,10 @@ class Program:
 
     def stop(self) -> None:
         self._signal(signal.SIGTERM)
-        _await_end(self._ended)
+        self._await_end()
         self._signal(signal.SIGKILL)
         self._descriptors.close()
-        _await_end(self._ended)
+        self._await_end()
         if self._warden:
             with suppress(ChildProcessError):
                 os.waitpid(self._warden, 0)
@@ -140,17 +140,15 @@ class Program:
                 self._pid = 0
         return not self._pid
 
+    def _await_end(self) -> None:
+        deadline = time.monotonic() + _GRACE_S
+        while not self._ended() and time.monotonic() < deadline:
+            time.sleep(_GRACE_S / 100)
+
     def _signal(self, number: int) -> None:
         for group in filter(None, (self._pid, self._warden)):
             with suppress(OSError):
                 os.killpg(group, number)
-
-
-def _await_end(ended: Callable[[], bool]) -> None:
-    for _ in range(100):
-        if ended():
-            return
-        time.sleep(_GRACE_S / 100)
 
 
 def _null(descriptor: int) -> tuple[int, int, str, int, int]:

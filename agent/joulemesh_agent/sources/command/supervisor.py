@@ -7,6 +7,7 @@ import time
 from collections.abc import Sequence
 from typing import Protocol
 
+from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.command.program import Program
 from joulemesh_agent.sources.local_log import log_only
 
@@ -54,16 +55,15 @@ class Supervisor:
         self._thread.join()
 
     def _run(self) -> None:
-        pause_s = _FIRST_PAUSE_S
+        pause = Backoff(_FIRST_PAUSE_S, _LONGEST_PAUSE_S)
         while not self._stopping.is_set():
             began = time.monotonic()
-            self._listener.mourn(self._once())
+            self._listener.mourn(why := self._once())
             if time.monotonic() - began > _LONGEST_PAUSE_S:
-                pause_s = _FIRST_PAUSE_S
-            again = time.monotonic() + pause_s
-            while time.monotonic() < again and not self._stopping.wait(_STEP_S):
+                pause.reset()
+            pause.start(why)
+            while pause.waiting and not self._stopping.wait(_STEP_S):
                 pass
-            pause_s = min(2 * pause_s, _LONGEST_PAUSE_S)
 
     def _once(self) -> str:
         """Run the program to its end, and say what that was."""

@@ -6,15 +6,13 @@ from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.base import Sample, Source, SourceError
 from joulemesh_agent.sources.freshness import STALE, Freshness
 from joulemesh_agent.sources.ipmi.bmc import Bmc, BusyError, NoDcmiError
-from joulemesh_agent.sources.ipmi.commands import CommandBmc
 from joulemesh_agent.sources.ipmi.config import IpmiConfig
-from joulemesh_agent.sources.ipmi.device import DeviceLink
+from joulemesh_agent.sources.ipmi.device import DeviceBmc
 from joulemesh_proto import power_sensors
 from joulemesh_proto.channels import POWER, VIA_BMC, Channel
 from joulemesh_proto.power_sensors import Sensor
 from joulemesh_proto.settings import suggest
 
-SENTINELS = (0, 0xFFFF)
 BUSY_READS = 3
 """DCMI that has never answered is taken for dead after this many passing failures."""
 SEARCH_AGAIN_S = 60.0
@@ -44,10 +42,10 @@ class IpmiSource(Source[IpmiConfig]):
     def read(self, *, edge: bool) -> Sample:
         self.problem = ""
         bmc = self._bmc = self._bmc or self._open()
+        if self.config.sensor_names and not self._sensors:
+            self._choose_named(bmc)
         if self._sensors:
             return self._sample(bmc.read_sensors(self._sensors))
-        if self.config.sensor_names:
-            return self._start_named(bmc)
         try:
             return self._read_dcmi(bmc)
         except (BusyError, NoDcmiError) as error:
@@ -67,14 +65,14 @@ class IpmiSource(Source[IpmiConfig]):
 
             return TOOLS[config.tool](config, self._password)
         if config.host:
-            from joulemesh_agent.sources.ipmi.lan import LanLink
+            from joulemesh_agent.sources.ipmi.lan import LanBmc
 
-            return CommandBmc(LanLink(config, self._password))
-        return CommandBmc(DeviceLink(config.path, config.timeout_s))
+            return LanBmc(config, self._password)
+        return DeviceBmc(config.path, config.timeout_s)
 
     def _read_dcmi(self, bmc: Bmc) -> Sample:
         watts, active, stamp = bmc.read_dcmi()
-        if watts in SENTINELS:
+        if watts in (0, power_sensors.UNKNOWN_W):
             seen = f"DCMI gives {watts:.0f} W, which means no reading"
             if not self._dcmi:
                 raise NoDcmiError(seen)
@@ -89,17 +87,14 @@ class IpmiSource(Source[IpmiConfig]):
             return {self._dcmi: None}
         return {self._dcmi: watts}
 
-    def _start_named(self, bmc: Bmc) -> Sample:
+    def _choose_named(self, bmc: Bmc) -> None:
         known = {sensor.key: sensor for sensor in bmc.sensors()}
         for name in self.config.sensor_names:
             if name not in known:
                 hint = suggest(name, [*known]) if known else "it has none"
                 raise SourceError(f"the BMC has no sensor in watts named {name!r}; {hint}")
-        chosen = [known[name] for name in self.config.sensor_names]
-        values = bmc.read_sensors(chosen)
-        self._sensors = chosen
-        self._channels = {sensor: self._sensor_channel(sensor) for sensor in chosen}
-        return self._sample(values)
+        self._sensors = [known[name] for name in self.config.sensor_names]
+        self._channels = {sensor: self._sensor_channel(sensor) for sensor in self._sensors}
 
     def _start_ranked(self, bmc: Bmc, dcmi_failure: str) -> Sample:
         if not self._searched.waiting:

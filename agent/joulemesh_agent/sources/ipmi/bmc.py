@@ -1,13 +1,11 @@
 """What the source asks of a BMC, however it is reached."""
 
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from joulemesh_agent.sources.base import SourceError
 from joulemesh_proto.power_sensors import Sensor
 
-NO_PRIVILEGE = 0xD4
 # Completion codes that waiting does not change (IPMI 2.0, table 5-2).
 LASTING_CODES = {
     0xC1: "invalid command",
@@ -17,7 +15,7 @@ LASTING_CODES = {
     0xCB: "not present",
     0xCC: "invalid field",
     0xCD: "illegal for this sensor",
-    NO_PRIVILEGE: "insufficient privilege: raise the account's level, or `privilege`",
+    0xD4: "insufficient privilege: raise the account's level, or `privilege`",
     0xD6: "disabled",
 }
 
@@ -47,14 +45,6 @@ class Bmc(Protocol):
     def read_sensors(self, sensors: Sequence[Sensor]) -> dict[Sensor, float | None]: ...
 
     def close(self) -> None: ...
-
-
-def numbered(found: Iterable[tuple[str, int]]) -> Iterator[Sensor]:
-    """A sensor for each name and entity, with repeated names told apart."""
-    seen: Counter[str] = Counter()
-    for name, entity in found:
-        seen[name] += 1
-        yield Sensor(name, entity, seen[name])
 
 
 def dcmi_failure(code: int) -> SourceError:

@@ -1,19 +1,19 @@
 """Reads a BMC with IPMI commands: DCMI Get Power Reading, and the sensor records."""
 
 import struct
+from abc import abstractmethod
 from collections.abc import Sequence
-from typing import Protocol
 
 from joulemesh_agent.sources.base import SourceError
 from joulemesh_agent.sources.ipmi import records
 from joulemesh_agent.sources.ipmi.bmc import (
     LASTING_CODES,
+    Bmc,
     BusyError,
     DcmiReading,
     dcmi_failure,
-    numbered,
 )
-from joulemesh_proto.power_sensors import Sensor
+from joulemesh_proto.power_sensors import Sensor, numbered
 
 GET_POWER_READING = (0x2C, 0x02)
 GET_SENSOR_READING = (0x04, 0x2D)
@@ -34,23 +34,19 @@ NOT_IN_THIS_STATE = 0xD5
 SCANNING, UNAVAILABLE = 0x40, 0x20
 
 
-class Link(Protocol):
-    def request(self, netfn: int, command: int, data: bytes, lun: int = 0) -> tuple[int, bytes]:
-        """The completion code and the data of the BMC's answer."""
-
-    def close(self) -> None: ...
-
-
-class CommandBmc:
-    def __init__(self, link: Link) -> None:
-        self._link = link
+class CommandBmc(Bmc):
+    def __init__(self) -> None:
         self._reservation = bytes(2)
         self._found: dict[int, records.WattRecord | None] = {}
         self._next = 0
         self._records: dict[Sensor, records.WattRecord] = {}
 
+    @abstractmethod
+    def request(self, netfn: int, command: int, data: bytes, lun: int = 0) -> tuple[int, bytes]:
+        """The completion code and the data of the BMC's answer."""
+
     def read_dcmi(self) -> DcmiReading:
-        code, data = self._link.request(*GET_POWER_READING, bytes([DCMI, 1, 0, 0]))
+        code, data = self.request(*GET_POWER_READING, bytes([DCMI, 1, 0, 0]))
         if code:
             raise dcmi_failure(code)
         if len(data) < POWER_READING.size or data[0] != DCMI:
@@ -64,24 +60,19 @@ class CommandBmc:
             if len(self._found) >= MAX_RECORDS:
                 raise SourceError(f"the BMC's sensor records do not end after {MAX_RECORDS}")
             self._found[self._next], self._next = self._record(self._next)
-        found = [record for record in self._found.values() if record]
-        if not found:
+        self._records = numbered((it.name, it.entity, it) for it in self._found.values() if it)
+        if not self._records:
             # A BMC that is still starting lists nothing yet.
             self._found, self._next = {}, 0
-        sensors = numbered((record.name, record.entity) for record in found)
-        self._records = dict(zip(sensors, found, strict=True))
         return list(self._records)
 
     def read_sensors(self, sensors: Sequence[Sensor]) -> dict[Sensor, float | None]:
         return {sensor: self._read_sensor(self._records[sensor]) for sensor in sensors}
 
-    def close(self) -> None:
-        self._link.close()
-
     def _read_sensor(self, record: records.WattRecord) -> float | None:
         if not record.readable:
             return None
-        code, data = self._link.request(*GET_SENSOR_READING, bytes([record.number]), record.lun)
+        code, data = self.request(*GET_SENSOR_READING, bytes([record.number]), record.lun)
         if code in LASTING_CODES or code == NOT_IN_THIS_STATE:
             return None
         if code or len(data) < 2:
@@ -103,13 +94,13 @@ class CommandBmc:
 
     def _piece(self, record_id: int, offset: int, count: int) -> tuple[int, bytes]:
         where = struct.pack("<HBB", record_id, offset, count)
-        code, data = self._link.request(*GET_RECORD, self._reservation + where)
+        code, data = self.request(*GET_RECORD, self._reservation + where)
         # Any other client's reservation cancels ours. Some BMCs refuse an unset one as invalid.
         if code == RESERVATION_LOST or (code and not any(self._reservation)):
-            refused, reservation = self._link.request(*RESERVE_RECORDS, b"")
+            refused, reservation = self.request(*RESERVE_RECORDS, b"")
             if not refused:
                 self._reservation = reservation[:2]
-                code, data = self._link.request(*GET_RECORD, self._reservation + where)
+                code, data = self.request(*GET_RECORD, self._reservation + where)
         if code in LASTING_CODES and not (record_id or offset):
             return LAST_RECORD, b""
         if code or len(data) < 2:

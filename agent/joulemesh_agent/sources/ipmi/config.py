@@ -33,7 +33,7 @@ class IpmiConfig(SourceConfig, kw_only=True, frozen=True):
     """FreeIPMI's flags for BMCs that depart from the standard."""
 
     def __post_init__(self) -> None:
-        if problem := self._conflict() or self._lan_conflict():
+        if problem := self._conflict():
             raise ValueError(problem)
 
     @property
@@ -60,9 +60,6 @@ class IpmiConfig(SourceConfig, kw_only=True, frozen=True):
             return 'workarounds goes with tool = "freeipmi"'
         if len(set(self.sensor_names)) < len(self.sensor_names):
             return "sensor names one sensor twice, which would count it twice"
-        return None
-
-    def _lan_conflict(self) -> str | None:
         if self.host is None:
             given = [key for key in LAN_KEYS if getattr(self, key) is not None]
             return f"{given[0]} is for a BMC on the network; give its host too" if given else None

@@ -8,6 +8,7 @@ import time
 from array import array
 
 from joulemesh_agent.sources.base import AbsentError, SourceError
+from joulemesh_agent.sources.ipmi.commands import CommandBmc
 
 PATHS = ("/dev/ipmi0", "/dev/ipmi/0", "/dev/ipmidev/0")
 
@@ -23,8 +24,9 @@ SEND_COMMAND = _READ | REQUEST.size << 16 | ord("i") << 8 | 13
 RECEIVE_MSG_TRUNC = 3 << 30 | RECEIVED.size << 16 | ord("i") << 8 | 11
 
 
-class DeviceLink:
+class DeviceBmc(CommandBmc):
     def __init__(self, path: str | None, timeout_s: float) -> None:
+        super().__init__()
         self._paths = PATHS if path is None else (path,)
         self._timeout_s = timeout_s
         self._path = ""

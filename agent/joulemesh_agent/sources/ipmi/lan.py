@@ -16,6 +16,7 @@ from pyghmi.ipmi.private import simplesession
 
 from joulemesh_agent.sources.backoff import Backoff
 from joulemesh_agent.sources.base import SourceError
+from joulemesh_agent.sources.ipmi.commands import CommandBmc
 from joulemesh_agent.sources.ipmi.config import IpmiConfig
 from joulemesh_agent.sources.local_log import log_only
 
@@ -83,8 +84,9 @@ class _Session(simplesession.Session):  # type: ignore[misc]
                 pause_s *= 2
 
 
-class LanLink:
+class LanBmc(CommandBmc):
     def __init__(self, config: IpmiConfig, password: str) -> None:
+        super().__init__()
         self._config = config
         self._password = password
         self._port = config.port or PORT

@@ -1,7 +1,5 @@
 """Decodes Full Sensor Records in watts (IPMI 2.0, sections 43.1 and 36.3)."""
 
-import msgspec
-
 FULL_SENSOR = 0x01
 MAX_BYTES = 64
 BMC_ADDRESS = 0x20
@@ -11,24 +9,25 @@ PACKED_ASCII = 2
 OWNER, LUN, NUMBER, ENTITY, FORMAT, UNIT, CURVE, FACTORS, NAME = 5, 6, 7, 8, 20, 21, 23, 24, 47
 
 
-class WattRecord(msgspec.Struct, frozen=True, kw_only=True):
-    name: str
-    entity: int
-    number: int
-    lun: int
-    readable: bool
-    """False for a sensor behind another controller, or with a scale that is not linear."""
-    encoding: int
-    step: float
-    offset: float
+class WattRecord:
+    def __init__(self, record: bytes) -> None:
+        self.name = _name(record[NAME], record[NAME + 1 :]) or f"sensor {record[NUMBER]}"
+        self.entity, self.number, self.lun = record[ENTITY], record[NUMBER], record[LUN] & 3
+        self.readable = record[OWNER] == BMC_ADDRESS and record[CURVE] & 0x7F == 0
+        """False for a sensor behind another controller, or with a scale that is not linear."""
+        self._encoding = record[FORMAT] >> 6
+        m_low, m_high, b_low, b_high, _, exponents = record[FACTORS : FACTORS + 6]
+        scale, b_scale = 10.0 ** _signed(exponents >> 4, 4), 10.0 ** _signed(exponents & 15, 4)
+        self._step = _signed(m_low | m_high >> 6 << 8, 10) * scale
+        self._offset = _signed(b_low | b_high >> 6 << 8, 10) * b_scale * scale
 
     def watts(self, raw: int) -> float | None:
         """None at the top of the scale, where a sensor is saturated or has no reading."""
-        if raw == (0xFF if self.encoding == UNSIGNED else 0x7F):
+        if raw == (0xFF if self._encoding == UNSIGNED else 0x7F):
             return None
-        if self.encoding != UNSIGNED and raw & 0x80:
-            raw -= 0xFF if self.encoding == ONES_COMPLEMENT else 0x100
-        watts = round(self.step * raw + self.offset, 6)
+        if self._encoding != UNSIGNED and raw & 0x80:
+            raw -= 0xFF if self._encoding == ONES_COMPLEMENT else 0x100
+        watts = round(self._step * raw + self._offset, 6)
         return watts if watts >= 0 else None
 
 
@@ -42,20 +41,7 @@ def parse(record: bytes) -> WattRecord | None:
         return None
     # The low bits make it a rate, a product, a ratio or a percentage, such as watt-hours.
     encoding, qualifiers = divmod(record[FORMAT], 64)
-    if encoding == NOT_ANALOG or qualifiers:
-        return None
-    m_low, m_high, b_low, b_high, _, exponents = record[FACTORS : FACTORS + 6]
-    scale = 10.0 ** _signed(exponents >> 4, 4)
-    return WattRecord(
-        name=_name(record[NAME], record[NAME + 1 :]) or f"sensor {record[NUMBER]}",
-        entity=record[ENTITY],
-        number=record[NUMBER],
-        lun=record[LUN] & 3,
-        readable=record[OWNER] == BMC_ADDRESS and record[CURVE] & 0x7F == 0,
-        encoding=encoding,
-        step=_signed(m_low | m_high >> 6 << 8, 10) * scale,
-        offset=_signed(b_low | b_high >> 6 << 8, 10) * 10.0 ** _signed(exponents & 15, 4) * scale,
-    )
+    return None if encoding == NOT_ANALOG or qualifiers else WattRecord(record)
 
 
 def _signed(value: int, bits: int) -> int:

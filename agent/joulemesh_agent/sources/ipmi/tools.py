@@ -6,17 +6,11 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
 
 from joulemesh_agent.sources.base import SourceError
-from joulemesh_agent.sources.ipmi.bmc import (
-    BusyError,
-    DcmiReading,
-    NoDcmiError,
-    dcmi_failure,
-    numbered,
-)
+from joulemesh_agent.sources.ipmi.bmc import BusyError, DcmiReading, NoDcmiError, dcmi_failure
 from joulemesh_agent.sources.ipmi.config import IpmiConfig
 from joulemesh_agent.sources.local_log import log_only
 from joulemesh_agent.sources.tool import Tool
-from joulemesh_proto.power_sensors import Sensor
+from joulemesh_proto.power_sensors import Sensor, numbered
 
 WATTS = re.compile(r"^\s*(?:Instantaneous power reading|Current Power)\s*:\s*(\d+) Watts", re.M)
 ACTIVE = re.compile(r"(?:Power reading state is|Power Measurement)\s*:\s*(?:activated|Active)\b")
@@ -82,9 +76,7 @@ class ToolBmc(ABC):
         status, output, errors = self._run(self.sensors_command)
         if status:
             raise SourceError(self._failure(self.sensors_command, errors or output))
-        rows = list(self.rows(output))
-        sensors = numbered((name, entity) for name, entity, _ in rows)
-        return {sensor: row[2] for sensor, row in zip(sensors, rows, strict=True)}
+        return numbered(self.rows(output))
 
     def _run(self, command: Sequence[str]) -> tuple[int, str, str]:
         sudo = [_find("sudo", "sudo"), "-n"] if self.config.sudo else []

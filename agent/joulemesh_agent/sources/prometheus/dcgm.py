@@ -4,7 +4,6 @@ import glob
 import re
 import time
 from collections import defaultdict
-from typing import Any
 
 from joulemesh_agent.sources.prometheus.page import Labels, Page
 from joulemesh_agent.sources.prometheus.reader import Preset, Readings
@@ -15,6 +14,7 @@ from joulemesh_proto.exporters import BLANK, BLANK_32, GPU_MILLIJOULES, GPU_WATT
 from joulemesh_proto.nvidia import SUPERCHIP, CounterScope
 
 _PERCENT = "DCGM_FI_DEV_GPU_UTIL"
+_QUANTITIES = {GPU_WATTS: POWER, GPU_MILLIJOULES: ENERGY, _PERCENT: UTILIZATION}
 _LEAST_AGE_S = 1.0
 _DRIVER = "/proc/driver/nvidia/gpus"
 CAVEAT = f"{exporters.DCGM_LAG} The nvml source has no such lag."
@@ -24,7 +24,7 @@ class DcgmExporter(Preset):
     """The exporter repeats its values until it collects again. A repeat is no new reading."""
 
     prefix = "DCGM_"
-    names = (GPU_WATTS, GPU_MILLIJOULES, _PERCENT)
+    names = tuple(_QUANTITIES)
     advice = f"add {GPU_WATTS} to the exporter's counters file"
 
     def __init__(self, source: str, device: str) -> None:
@@ -87,17 +87,16 @@ class DcgmExporter(Preset):
             "mig": "GPU_I_ID" in said and "on",
             "caveat": CAVEAT,
         }
-        name = self._names[uuid]
-        place: dict[str, Any] = {
-            "boundary": "gpu",
-            "part": uuid,
-            "meter": f"{self.source}/dcgm",
-            "labels": tuple((key, value) for key, value in labels.items() if value),
-        }
-        if metric == GPU_MILLIJOULES:
-            return self.channel(name, quantity=ENERGY, kind="counter", **place)
-        quantity = POWER if metric == GPU_WATTS else UTILIZATION
-        return self.channel(f"{name}.{quantity}", quantity=quantity, kind="instant", **place)
+        name, quantity = self._names[uuid], _QUANTITIES[metric]
+        return self.channel(
+            name if quantity == ENERGY else f"{name}.{quantity}",
+            quantity=quantity,
+            kind="counter" if quantity == ENERGY else "instant",
+            boundary="gpu",
+            part=uuid,
+            meter=f"{self.source}/dcgm",
+            labels=tuple((key, value) for key, value in labels.items() if value),
+        )
 
 
 def _device_file(uuid: str) -> str | None:

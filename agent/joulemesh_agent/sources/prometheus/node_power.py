@@ -45,12 +45,10 @@ class NodePower(Preset):
 
     def _acpi(self, page: Page) -> Readings:
         # amdgpu and other chips use the same metric for their own part.
-        named = (r for r in page.get(HWMON_CHIPS, ()) if r.labels.get("chip_name") == "power_meter")
-        chips = {row.labels.get("chip", "") for row in named}
-        every = {
-            row.labels.get("chip", "") for m in (HWMON_CHIPS, HWMON) for row in page.get(m, ())
-        }
-        self._acpi_chips |= chips | {chip for chip in every if _ACPI_ID in chip.lower()}
+        for row in *page.get(HWMON_CHIPS, ()), *page.get(HWMON, ()):
+            chip = row.labels.get("chip", "")
+            if row.labels.get("chip_name") == "power_meter" or _ACPI_ID in chip.lower():
+                self._acpi_chips.add(chip)
         rows = [row for row in page.get(HWMON, ()) if row.labels.get("chip") in self._acpi_chips]
         live = {row.key: row for row in rows if row.value and 0 < row.value < UNKNOWN_W}
         on_arm = any(row.labels.get("machine") == "aarch64" for row in page.get(UNAME, ()))
@@ -65,9 +63,7 @@ class NodePower(Preset):
             yield channel, live[first.key].value if first.key in live else None
 
     def _acpi_channel(self, page: Page, meter: Row, *, whole: bool) -> Channel:
-        window_s = next(
-            (row.value for row in page.get(HWMON_WINDOW, ()) if row.key == meter.key), None
-        )
+        window_s = {row.key: row.value for row in page.get(HWMON_WINDOW, ())}.get(meter.key)
         return self.channel(
             "acpi" if whole else "acpi.largest",
             quantity=POWER,

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
 from prometheus_client.parser import text_string_to_metric_families
@@ -70,14 +70,11 @@ class Picker:
                 series.name, series.labels, series.key, value if math.isfinite(value) else None
             )
             rows.setdefault((row.name, row.key), (row, stamp_s))
-        page = defaultdict(list)
-        for row in self._without_stale_values(rows, now_s):
-            page[row.name].append(row)
-        return dict(page)
+        return self._page(rows, now_s)
 
-    def _without_stale_values(
-        self, rows: Mapping[_Key, tuple[Row, float | None]], now_s: float
-    ) -> Iterator[Row]:
+    def _page(self, rows: Mapping[_Key, tuple[Row, float | None]], now_s: float) -> Page:
+        """The rows have their stamps beside them, and lose their values if those are stale."""
+        page = defaultdict(list)
         before, self._freshness, self.stale = self._freshness, {}, []
         pushes = [row for row, _ in rows.values() if row.name == _PUSHED]
         pushes.sort(key=lambda push: -len(push.key))
@@ -92,7 +89,8 @@ class Picker:
                 if freshness.is_stale(stamp_s, now_s - stamp_s):
                     self.stale.append(row.name)
                     row = row._replace(value=None)
-            yield row
+            page[row.name].append(row)
+        return dict(page)
 
 
 def _stamp_s(words: list[bytes]) -> float | None:

@@ -45,8 +45,8 @@ class Tokens(Preset):
         self._tallies = {(u, going): Tally() for u in self.finished for going in (0, 1)}
         self._sums: Counter[tuple[str, str, int]] = Counter()
         """By model, unit, and whether it is of the counters that go on during a request."""
-        self._models: list[str] = []
-        self._stages: dict[str, Stage] = {}
+        self._stages: dict[str, Stage | None] = {}
+        """Of each model, in the order in which they came."""
         self._shown: set[tuple[int, str]] = set()
         """By the model's place and the unit."""
 
@@ -115,21 +115,18 @@ class Tokens(Preset):
             rises = tally.rises({key: count.row.value or 0.0 for key, count in each.items()})
             for key, count in each.items():
                 model = self._model(count.row)
-                if count.stage and self._stages.get(model) != "prefill":
-                    self._stages[model] = count.stage
+                stage = self._stages.get(model)
+                self._stages[model] = stage if stage == "prefill" else count.stage or stage
                 if counted := self._unit(count):
                     self._sums[model, counted, going] += round(rises[key])
 
     def _model(self, row: Row) -> str:
         name = (row.labels.get("model_name") or row.labels.get("model", ""))[:_NAME_LENGTH]
-        if name not in self._models:
-            name = name if len(self._models) < _MOST_MODELS else _OTHER_MODELS
-            self._models += [name] * (name not in self._models)
-        return name
+        return name if name in self._stages or len(self._stages) < _MOST_MODELS else _OTHER_MODELS
 
     def _totals(self) -> Iterator[tuple[Channel, float]]:
         """The first model has the plain channels, which are there before its first request."""
-        for place, model in enumerate(self._models or [""]):
+        for place, model in enumerate(self._stages or [""]):
             stage = self._stages.get(model)
             units = [self.units_begin + unit for unit in self.finished]
             for unit in units + [PREFILLED] * (stage == "prefill"):
