@@ -27,7 +27,7 @@ from joulemesh_collector.pipeline.usage.page import (
 )
 from joulemesh_collector.pipeline.usage.pricing import Pricing
 from joulemesh_collector.pipeline.usage.remarks import Remarks
-from joulemesh_collector.pipeline.usage.sums import Sums
+from joulemesh_collector.pipeline.usage.sums import TOKENLESS, Sums
 from joulemesh_collector.pipeline.usage.walk import Walk, end_is_unseen
 from joulemesh_collector.store.interface import Store
 from joulemesh_proto.channels import WORK
@@ -65,18 +65,14 @@ class Bill:
         self._by_device = DEVICE in request.by
         self._walk = Walk(store, runs, whole, self._selected, rest=self._rest)
         self._ledger = Ledger(store, runs, whole)
-        self._site_has_factors = (
-            site := system_from_json(store.system())
-        ) != site.without_factors()
+        site = system_from_json(store.system())
+        self._site_has_factors = site != site.without_factors()
         self._credited: set[str] = set()
-        self._closed = 0
-        self.sums = Sums(edges_ns, list(request.by), runs.naming, spread=request.spread)
+        self.sums = Sums(edges_ns, list(request.by), runs, spread=request.spread)
         self.remarks, self.pricing, self.metered = Remarks(), Pricing(store), False
-        # Their numbers in the sums are their places in the index.
-        self.sums.runs.extend(runs.ids)
-        self._wanted = np.ones(len(runs.ids), bool)
-        if self._selected is not None:
-            self._wanted[:] = [each in self._selected for each in runs.ids]
+        wanted = self._selected is None or [each in self._selected for each in runs.ids]
+        # By place in the index. The last is for a run that has been deleted, which holds nothing.
+        self._numbers = np.append(np.where(wanted, np.arange(len(runs.ids)), OTHERS), UNALLOCATED)
 
     def add_up(self) -> None:
         for own, beside, times in self._walk.own_readings():
@@ -86,16 +82,14 @@ class Bill:
             made = self._walk.own(own, beside, times, [*cuts, *self._periods_in(span)])
             self._add_made(made, self._runs.stated)
         self.remarks.add(Note("read_twice", None, tuple(self._walk.read_twice)))
-        at_ns, end_ns = self._edges_ns[0], self._edges_ns[-1]
+        at_ns = self._edges_ns[0]
         for span, entry in self._ledger.stretches():
             make = self._rest and self._ledger.is_due(span)
             settled = self._ledger.current(span, entry, make=make)
-            self._add_stretch((max(at_ns, span[0]), at_ns := min(end_ns, span[1])), settled)
-            while (
-                self._closed + 1 < len(self._edges_ns) and self._edges_ns[self._closed + 1] <= at_ns
-            ):
-                self.sums.close(self._closed)
-                self._closed += 1
+            since_ns, at_ns = max(at_ns, span[0]), min(self._edges_ns[-1], span[1])
+            self._add_stretch((since_ns, at_ns), settled)
+            for period in range(self._period_of(since_ns), self._period_of(at_ns)):
+                self.sums.close(period)
 
     def _counts_work(self, of: Loaded) -> bool:
         own = (layout for each in of.placer.own_streams for layout in self._store.layouts(each.key))
@@ -161,21 +155,14 @@ class Bill:
         """The ledger has a step's energy only as its job's."""
         if self._selected is None:
             return False
-        wanted, logged = (
-            np.append(self._wanted, False)[self._runs.places(of.table.runs)],
-            self._walk.logged,
-        )
+        wanted, logged = self._stored_numbers(of.table.runs) >= 0, self._walk.logged
         in_log = logged and any(
             run in logged and run not in self._selected for run in of.table.runs
         )
         return bool(in_log or (wanted & (of.payer >= 0) & ~wanted[of.payer]).any())
 
     def _stored_numbers(self, run_ids: Names) -> Array:
-        """A run that has been deleted holds nothing."""
-        places = self._runs.places(run_ids)
-        if not len(self._wanted):
-            return np.full(len(places), UNALLOCATED)
-        return np.where(places < 0, UNALLOCATED, np.where(self._wanted[places], places, OTHERS))
+        return self._numbers[self._runs.places(run_ids)]
 
     def _add_made(self, made: Page, over: System) -> None:
         starts = enumerate(made.table.edges_ns[:-1])
@@ -197,11 +184,9 @@ class Bill:
         numbers = np.append(numbers_of(table.runs), (OTHERS, UNALLOCATED))
         runs, energy_j = numbers[table.run], table.joules[page.ENERGY][pieces].sum(axis=0)
         rows = np.flatnonzero((energy_j > 0) & ((runs >= 0) | self._rest))
-        summary = not len(table.device)
-        columns = {name: each[0 if summary else pieces] for name, each in table.doubts.items()}
-        names = table.joules.keys() & {page.ENERGY, page.ESTIMATED, page.DECLARED}
-        columns |= {name: table.joules[name][pieces] for name in names}
-        columns = {n: (c if c.ndim == 1 else c.sum(axis=0))[rows] for n, c in columns.items()}
+        named = table.joules.keys() & {page.ENERGY, page.ESTIMATED, page.DECLARED}
+        columns = table.doubts | {name: table.joules[name] for name in named}
+        columns = {n: (c[pieces].sum(0) if len(c) > 1 else c[0])[rows] for n, c in columns.items()}
         charged = runs[rows] != OTHERS
         # A factor that a site has dropped stays frozen in its runs, and not in the unallocated rows.
         alone = over is self._runs.site and self._site_has_factors
@@ -212,19 +197,19 @@ class Bill:
             columns[key][charged] = amounts
         self.sums.add(period, runs[rows], table, rows, columns)
         self.metered |= bool(charged.any())
-        self.remarks.add_drawn(table.devices, of.drawn if summary else table.drawn(pieces, rows))
+        drawn = table.drawn(pieces, rows) if len(table.device) else of.drawn
+        self.remarks.add_drawn(table.devices, drawn)
         for note in self._notes(of, table, pieces, rows):
             self.remarks.add(note)
-        paying = np.zeros(len(self.sums.runs) if of.noted or table.work else 0, bool)
-        if len(paying):
-            paying[runs[rows][runs[rows] >= 0]] = True
+        if of.noted or table.work:
+            paying = set(runs[rows].tolist()) - {OTHERS, UNALLOCATED}
             stating = self._add_noted(period, of, numbers_of(of.table.runs), paying)
             counted = [each for each in table.work if pieces.start <= each[0] < pieces.stop]
             for _, run, unit, amount in counted:
                 if (number := int(numbers[run]), unit) not in stating:
                     self.sums.add_work(period, number, unit, amount)
             for run, joules in _tokenless_j(table, counted):
-                self.sums.add_tokenless(period, int(numbers[run]), joules)
+                self.sums.add_work(period, int(numbers[run]), TOKENLESS, joules)
 
     def _notes(self, of: Page, table: Table, pieces: slice, rows: Array) -> Iterator[Note]:
         """With a selection, only those on the devices that its runs held."""
@@ -245,15 +230,14 @@ class Bill:
                 yield replace(note, devices=tuple(names))
 
     def _add_noted(
-        self, period: int, of: Page, numbers: Array, paying: Array
+        self, period: int, of: Page, numbers: Array, paying: set[int]
     ) -> set[tuple[int, str]]:
         """Returns the runs and units of stated work. That goes before what was counted, and a
         job's before its steps'."""
         stating = set()
         for noted in of.noted:
             payer = int(of.payer[noted])
-            gone = payer < 0 or numbers[payer] < 0 or numbers[noted] == UNALLOCATED
-            if gone or not paying[numbers[payer]]:
+            if payer < 0 or numbers[payer] not in paying or numbers[noted] == UNALLOCATED:
                 continue
             own, outer = (self._runs.load(of.table.runs[each]) for each in (noted, payer))
             if noted == payer and end_is_unseen(own.run):

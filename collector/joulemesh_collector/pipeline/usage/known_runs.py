@@ -5,7 +5,7 @@ from functools import cached_property, lru_cache
 import numpy as np
 from msgspec import structs
 
-from joulemesh_collector.model.run import Window
+from joulemesh_collector.model.run import Run, Window
 from joulemesh_collector.model.system import System, system_from_json
 from joulemesh_collector.pipeline.clocks.epochs import farthest_wall_ns
 from joulemesh_collector.pipeline.runs.run_registry import load_run
@@ -23,7 +23,8 @@ class KnownRuns:
         self._store, self._window, self.now_ns, self.stated = store, window, now_ns, stated
         self.site = system_from_json(store.system()).overlaid(stated)
         self._loaded = lru_cache(_MOST_LOADED)(self._load)
-        self._last: tuple[Names, Array] | None = None
+        # A page's list is asked about several times in a row.
+        self.places = lru_cache(1)(self._places)
 
     @cached_property
     def slack_ns(self) -> int:
@@ -46,15 +47,13 @@ class KnownRuns:
         order = (keys := keys_of(self.ids)).argsort()
         return np.append(keys[order], np.iinfo(np.int64).max), np.append(order, -1)
 
-    def places(self, runs: Names) -> Array:
-        """In the index, or -1. A page's list is asked about several times in a row."""
-        if self._last is None or self._last[0] is not runs:
-            keys, places = self._sorted
-            # In order, they are found several times as fast.
-            order, found = runs.keys.argsort(), np.empty(len(runs), np.intp)
-            found[order] = keys.searchsorted(runs.keys[order])
-            self._last = runs, np.where(keys[found] == runs.keys, places[found], -1)
-        return self._last[1]
+    def _places(self, runs: Names) -> Array:
+        """In the index, or -1."""
+        keys, places = self._sorted
+        # In order, they are found several times as fast.
+        order, found = runs.keys.argsort(), np.empty(len(runs), np.intp)
+        found[order] = keys.searchsorted(runs.keys[order])
+        return np.where(keys[found] == runs.keys, places[found], -1)
 
     def load(self, run_id: str) -> Loaded:
         """What the collector's description says now goes before what was frozen into the run."""
@@ -63,9 +62,9 @@ class KnownRuns:
     def frozen(self, run_id: str) -> System:
         return self._loaded(run_id)[1]
 
-    def naming(self, run_id: str) -> tuple[str, dict[str, str]]:
-        run = self.index.get(run_id) or self.load(run_id).run
-        return run.name, run.labels
+    def named(self, run_id: str) -> ClusterRun | Run:
+        """For its name and its labels."""
+        return self.index.get(run_id) or self.load(run_id).run
 
     def _load(self, run_id: str) -> tuple[Loaded, System]:
         run, placer = load_run(self._store, run_id, self.now_ns)

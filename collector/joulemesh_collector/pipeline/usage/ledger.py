@@ -6,7 +6,6 @@ a new method leaves it alone, and once they are removed nothing changes it.
 
 import math
 import time
-import zlib
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
@@ -16,6 +15,7 @@ from typing import NamedTuple
 import msgspec
 import numpy as np
 from msgspec.structs import replace
+from zlib_ng.zlib_ng import crc32
 
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.model.system import System
@@ -72,14 +72,14 @@ _entry_in = msgspec.msgpack.Decoder(Entry, dec_hook=page.unpacked).decode
 
 def summary_of(entry: Entry) -> bytes:
     body = page.encode(entry)
-    return zlib.crc32(body).to_bytes(4) + body
+    return crc32(body).to_bytes(4) + body
 
 
 def _entry_of(summary: bytes) -> Entry | None:
     """None if it is damaged."""
     body = memoryview(summary)[4:]
     with suppress(msgspec.DecodeError):
-        return _entry_in(body) if summary[:4] == zlib.crc32(body).to_bytes(4) else None
+        return _entry_in(body) if summary[:4] == crc32(body).to_bytes(4) else None
     return None
 
 
@@ -120,7 +120,7 @@ class Ledger:
         """The window is in Unix time."""
         self._store, self._runs, self._window = store, runs, window
         self._horizon = Horizon.of(store)
-        self._devices = zlib.crc32(runs.site.without_factors().to_json().encode())
+        self._devices = crc32(runs.site.without_factors().to_json().encode())
         self.step_ns = Pricing(store).step_ns(runs.site)
         self._walk = walk.Walk(store, runs, window)
         self._present_ns = Placer(store, now_ns=runs.now_ns).home.wall_time(runs.now_ns)
@@ -210,7 +210,7 @@ class Ledger:
     @cached_property
     def _described(self) -> dict[str, int]:
         specs = self._runs.site.by_name().items()
-        return {name: zlib.crc32(msgspec.json.encode(spec)) for name, spec in specs}
+        return {name: crc32(msgspec.json.encode(spec)) for name, spec in specs}
 
     def _specs(self, table: Table) -> Array:
         return np.array([self._described.get(name, 0) for name in table.devices], "<u4")
@@ -249,7 +249,7 @@ class Ledger:
         rows = [
             (
                 # That label puts a run inside a pod.
-                run.marks + (zlib.crc32(pod.encode()) << 30 if pod else 0),
+                run.marks + (crc32(pod.encode()) << 30 if pod else 0),
                 run.start_ns,
                 STAMP_LIMIT_NS if run.end_ns is None else run.end_ns,
                 run.end_ns is None and not run.scheduled,
@@ -303,6 +303,6 @@ class Ledger:
                     loaded.run.labels.get(sharing.POD_LABEL),
                 )
                 times = [own.window, *(each.window for each in own.stays)]
-                row[0] = 1 + zlib.crc32(msgspec.msgpack.encode(what, order="deterministic"))
+                row[0] = 1 + crc32(msgspec.msgpack.encode(what, order="deterministic"))
                 row[1:] = (np.array(times) - line[0]).sum(axis=0) / 1e9
         return found

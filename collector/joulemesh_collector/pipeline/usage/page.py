@@ -7,6 +7,7 @@ import hashlib
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cached_property
+from itertools import count
 from typing import Any, Final
 
 import msgspec
@@ -66,6 +67,26 @@ class Names:
 def keys_of(names: Iterable[str]) -> Array:
     digests = [hashlib.blake2s(name.encode()).digest() for name in names]
     return np.frombuffer(b"".join(digests), "<i8")[::4].copy()
+
+
+class Numbers(dict[str, int]):
+    """Gives each name the next number when it is first asked for."""
+
+    def __init__(self, known: Sequence[str] = ()) -> None:
+        super().__init__(zip(known, count()))
+        self.names = list(known)
+        self._last = b"", np.empty(0, np.int64)
+
+    def __missing__(self, name: str) -> int:
+        self[name] = len(self.names)
+        self.names.append(name)
+        return self[name]
+
+    def of(self, names: Names) -> Array:
+        """Most pages have the same devices as the one before."""
+        if self._last[0] != names.packed:
+            self._last = names.packed, np.array([self[name] for name in names], np.int64)
+        return self._last[1]
 
 
 class Note(msgspec.Struct, frozen=True, array_like=True):
@@ -141,8 +162,8 @@ class Page(msgspec.Struct, kw_only=True):
     drawn: Array
 
 
-def summed(groups: Array, rows: Array, count: int) -> Array:
-    return np.array([np.bincount(groups, row, count) for row in rows], float)
+def summed(groups: Array, rows: Array, size: int) -> Array:
+    return np.array([np.bincount(groups, row, size) for row in rows], float)
 
 
 def term_of(doubt: str) -> tuple[str, str]:
@@ -157,11 +178,11 @@ class Sheet:
         self._edges_ns = list(edges_ns)
         self.runs = {run_id: number for number, run_id in enumerate(runs)}
         self.work: list[tuple[int, int, str, float | None]] = []
-        self._devices: dict[str, int] = {}
+        self._devices = Numbers()
         self._rows: dict[tuple[int, int, int], int] = {}
         self._cells: dict[tuple[bool, str], list[tuple[int, int, float]]] = defaultdict(list)
 
-    def add(self, piece: int, run: int, part: Part) -> None:
+    def add(self, piece: int, run: int, part: Part, share: float = 1.0) -> None:
         counting, drawn = part.counting or part.account, Drawn.of([part])
         row = self._row(run, part.account.device.name, counting.device.name)
         joules = {ENERGY: part.energy_j, TO_WALL: drawn.wall_j - part.energy_j}
@@ -174,17 +195,17 @@ class Sheet:
             joules[MIXED] = 0.0 if part.run else part.energy_j
         for name, amount in joules.items():
             if abs(amount) > 1e-12 * part.energy_j:
-                self._cells[False, name].append((piece, row, amount))
+                self._cells[False, name].append((piece, row, share * amount))
         for (term, group), amount in part.budget.groups.items():
             if amount:
-                self._cells[True, f"{term} {group}"].append((piece, row, amount))
+                self._cells[True, f"{term} {group}"].append((piece, row, share * amount))
 
     def add_others(self, piece: int, device: str, energy_j: float) -> None:
         self._cells[False, ENERGY].append((piece, self._row(OTHERS, device, device), energy_j))
 
     def _row(self, run: int, device: str, counting: str) -> int:
-        own, outer = (self._devices.setdefault(n, len(self._devices)) for n in (device, counting))
-        return self._rows.setdefault((run, own, outer), len(self._rows))
+        key = run, self._devices[device], self._devices[counting]
+        return self._rows.setdefault(key, len(self._rows))
 
     def table(self, systems: Sequence[System]) -> Table:
         """With the description of what no run holds, and then that of each run."""

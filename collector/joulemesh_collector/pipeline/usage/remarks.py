@@ -6,11 +6,10 @@ from collections.abc import Collection, Iterable, Iterator
 import numpy as np
 
 from joulemesh_collector.model.finding import Finding, Severity, some
-from joulemesh_collector.pipeline.usage.page import Array, Names, Note
+from joulemesh_collector.pipeline.usage.page import Array, Names, Note, Numbers, summed
 from joulemesh_collector.render import units
 from joulemesh_proto import nodeset
 
-_MOST_LISTS = 64
 _NOTABLE_ESTIMATE = 0.02
 _SAID: dict[str, tuple[Severity, str]] = {
     "pruned": (
@@ -55,7 +54,7 @@ class Remarks:
         self.simulated = False
         self._devices: dict[str, set[str]] = defaultdict(set)
         self._unread_s: dict[bool, dict[str, float]] = {True: {}, False: {}}
-        self._drawn: dict[bytes, tuple[Names, Array]] = {}
+        self._metered, self._drawn = Numbers(), np.zeros((2, 0))
         self._of_meters: dict[tuple[str, str | None], Finding] = {}
         self.unended: dict[str, None] = {}
 
@@ -72,20 +71,10 @@ class Remarks:
             self._devices[note.code].update(note.devices)
 
     def add_drawn(self, devices: Names, joules: Array) -> None:
-        """As `Table.drawn` gives them. Most pages have the same devices."""
-        earlier = self._drawn.get(devices.packed)
-        self._drawn[devices.packed] = devices, earlier[1] + joules if earlier else joules
-        if len(self._drawn) > _MOST_LISTS:
-            all_j = self._by_device()
-            self._drawn = {b"": (Names.of(all_j), np.reshape(list(all_j.values()), (-1, 2)).T)}
-
-    def _by_device(self) -> dict[str, tuple[float, float]]:
-        found: dict[str, tuple[float, float]] = {}
-        for names, joules in self._drawn.values():
-            for name, drawn_j, estimated_j in zip(names, *joules.tolist(), strict=True):
-                so_far = found.get(name, (0.0, 0.0))
-                found[name] = so_far[0] + drawn_j, so_far[1] + estimated_j
-        return found
+        """As `Table.drawn` gives them."""
+        drawn = summed(self._metered.of(devices), joules, len(self._metered))
+        drawn[:, : self._drawn.shape[1]] += self._drawn
+        self._drawn = drawn
 
     def findings(self) -> Iterator[Finding]:
         for code, (severity, message) in _SAID.items():
@@ -100,9 +89,8 @@ class Remarks:
                     " that energy is missing. Check that its agent ran, and that it has a meter."
                 )
                 yield Finding("unmetered", "error" if held else "warning", message, _one(seconds))
-        shares = {
-            n: part_j / all_j for n, (all_j, part_j) in self._by_device().items() if all_j > 0
-        }
+        drawn = zip(self._metered, *self._drawn.tolist(), strict=True)
+        shares = {name: part_j / all_j for name, all_j, part_j in drawn if all_j > 0}
         if gaps := {name: share for name, share in shares.items() if share > _NOTABLE_ESTIMATE}:
             most = max(gaps.values())
             message = (

@@ -2,86 +2,38 @@
 
 import math
 from collections import Counter, defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
-from itertools import count
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 
 from joulemesh_collector.analysis.report import efficiency
 from joulemesh_collector.analysis.uncertainty.budget import Budget
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import iso_time
 from joulemesh_collector.model.usage import DEVICE, RUN, Row
 from joulemesh_collector.pipeline.usage import page
-from joulemesh_collector.pipeline.usage.page import UNALLOCATED, Array
+from joulemesh_collector.pipeline.usage.known_runs import KnownRuns
+from joulemesh_collector.pipeline.usage.page import ENERGY, OTHERS, UNALLOCATED, Array, Numbers
 from joulemesh_collector.pipeline.usage.pricing import PRICED
 from joulemesh_proto.errors import InputError
 
 MOST_ROWS = 200_000
+TOKENLESS = ""
+"""In place of a unit of work: the joules that made no token."""
+_SPREAD = "spread"
 _ROWS_WAITING = 100_000
 _DEVICE_BITS = 24
 
-Key = tuple[str | None, ...]
 Columns = Mapping[str, Array]
-
-
-class Numbers(dict[str, int]):
-    """Gives each name the next number when it is first asked for."""
-
-    def __init__(self) -> None:
-        self.names: list[str] = []
-        self._last = b"", np.empty(0, np.int64)
-
-    def __missing__(self, name: str) -> int:
-        self[name] = len(self.names)
-        self.names.append(name)
-        return self[name]
-
-    def extend(self, new: Sequence[str]) -> None:
-        self.update(zip(new, count(len(self)), strict=False))
-        self.names += new
-
-    def of(self, names: page.Names) -> Array:
-        if self._last[0] != names.packed:
-            self._last = names.packed, np.array([self[name] for name in names], np.int64)
-        return self._last[1]
-
-
-@dataclass
-class _Sum:
-    energy_j: float
-    measured_j: float
-    budget: Budget
-    priced: dict[str, float]
-    """NaN is unknown."""
-    runs: int = 0
-    spread_j: float = 0.0
-    tokenless_j: float | None = None
-    name: str | None = None
-    work: list[tuple[float, dict[str, float | None]]] = field(default_factory=list)
-    """For each run that did any, its joules and its amounts."""
-
-    @classmethod
-    def of(cls, sums: dict[str, float]) -> "_Sum":
-        energy_j = sums.pop(page.ENERGY)
-        measured_j = energy_j - sums.pop(page.ESTIMATED, 0.0) - sums.pop(page.DECLARED, 0.0)
-        priced = {key: sums.pop(key) for key in PRICED}
-        budget = Budget(defaultdict(float, {page.term_of(k): j for k, j in sums.items()}))
-        return cls(energy_j, max(0.0, measured_j), budget, priced)
-
-    def add(self, other: "_Sum", factor: float) -> None:
-        self.energy_j += factor * other.energy_j
-        self.measured_j += factor * other.measured_j
-        self.budget.add(other.budget.scaled(factor))
-        self.priced = {key: own + factor * other.priced[key] for key, own in self.priced.items()}
+Work = dict[str, float]
+"""By unit. Here, as in a column of prices, NaN is unknown."""
 
 
 class _Period:
     """Sums by code, which stands for a run and a device."""
 
     def __init__(self) -> None:
-        self.work: dict[int, dict[str, float | None]] = defaultdict(dict)
-        self.tokenless_j: dict[int, float] = defaultdict(float)
+        self.work: dict[int, Work] = defaultdict(dict)
         self._parts: list[tuple[Array, Columns]] = []
         self._waiting = 0
 
@@ -103,17 +55,13 @@ class _Period:
 
 class Sums:
     def __init__(
-        self,
-        edges_ns: Sequence[int],
-        by: Sequence[str],
-        naming: Callable[[str], tuple[str, dict[str, str]]],
-        *,
-        spread: bool,
+        self, edges_ns: Sequence[int], by: Sequence[str], known: KnownRuns, *, spread: bool
     ) -> None:
-        self._edges_ns, self._by, self._naming, self._spread = edges_ns, by, naming, spread
+        self._edges_ns, self._by, self._named, self._spread = edges_ns, by, known.named, spread
         self._open: dict[int, _Period] = defaultdict(_Period)
         self._by_labels = RUN not in by and DEVICE not in by
-        self.runs, self._devices = Numbers(), Numbers()
+        # The numbers of runs are their places in the index.
+        self.runs, self._devices = Numbers(known.ids), Numbers()
         self.rows: list[Row] = []
         self.unallocated: list[Row] = []
         self.unknown_units: set[str] = set()
@@ -129,111 +77,101 @@ class Sums:
 
     def add_work(self, period: int, run: int, unit: str, amount: float | None) -> None:
         """None for work of which this period's part is not known. No work is a device's."""
-        if DEVICE not in self._by:
-            so_far = (done := self._open[period].work[run]).get(unit, 0.0)
-            done[unit] = None if so_far is None or amount is None else so_far + amount
-
-    def add_tokenless(self, period: int, run: int, joules: float) -> None:
-        if DEVICE not in self._by:
-            self._open[period].tokenless_j[run] += joules
+        if run >= 0 and DEVICE not in self._by:
+            done = self._open[period].work[run]
+            done[unit] = done.get(unit, 0.0) + (math.nan if amount is None else amount)
 
     def close(self, period: int) -> None:
-        sums = self._grouped(self._open.pop(period, _Period()))
-        rows = {key: each for (run, key), each in sums.items() if run == 0}
-        rest = {self._pool(key): each for (run, key), each in sums.items() if run == UNALLOCATED}
+        of = self._open.pop(period, _Period())
+        codes, columns = of.sums()
+        if not len(codes):
+            return
+        runs, devices = np.divmod(codes, 1 << _DEVICE_BITS)
+        shown = runs != OTHERS
         if self._spread:
-            held_j = Counter[str | None]()
-            for (run, key), each in sums.items():
-                held_j.update({self._pool(key): each.energy_j * (run != UNALLOCATED)})
-            self._spread_over(rows, rest, held_j)
-        ranked = sorted(rows.items(), key=lambda each: -each[1].energy_j)
-        self.rows += (self._row(period, zip(self._by, key, strict=True), s) for key, s in ranked)
-        self.unallocated += (
-            self._row(period, [(DEVICE, device)] if device else (), each)
-            for device, each in rest.items()
-        )
-
-    def _grouped(self, period: _Period) -> dict[tuple[int, Key], _Sum]:
-        """By `UNALLOCATED`, `OTHERS` or 0 for runs, and by key."""
-        codes, columns = period.sums()
-        runs, devices = (each.tolist() for each in np.divmod(codes, 1 << _DEVICE_BITS))
-        groups: dict[tuple[int, Key], int] = {}
-        keys = (self._key(run, device) for run, device in zip(runs, devices, strict=True))
-        places = np.array([groups.setdefault(key, len(groups)) for key in keys], np.intp)
+            columns = _spread_over(runs, devices, columns)
+            # Where nobody held anything, it stays unallocated.
+            shown &= (runs >= 0) | ~np.isin(devices, devices[runs >= 0])
+        runs, devices, joules = runs.tolist(), devices.tolist(), columns[ENERGY].tolist()
+        key_of = list(map(self._key, runs, devices))
+        groups = grouped(np.flatnonzero(shown).tolist(), key_of.__getitem__)
         if len(self.rows) + len(self.unallocated) + len(groups) > MOST_ROWS:
             raise InputError(
                 f"that makes over {MOST_ROWS:,} rows; take fewer keys or longer periods"
             )
-        table = page.summed(places, np.array(list(columns.values())), len(groups)).T
-        sums = [_Sum.of(dict(zip(columns, row.tolist(), strict=True))) for row in table]
-        for (run, key), each, runs_in_it in zip(
-            groups, sums, np.bincount(places).tolist(), strict=True
-        ):
-            if run == 0:
-                each.runs = runs_in_it
-                each.name = (
-                    self._naming(key[self._by.index(RUN)] or "")[0] if RUN in self._by else None
-                )
-        for number, run in enumerate(runs if period.work else ()):
-            if run >= 0 and (done := period.work.get(run)):
-                sums[places[number]].work.append((float(columns[page.ENERGY][number]), done))
-            if run >= 0 and run in period.tokenless_j:
-                each = sums[places[number]]
-                each.tokenless_j = (each.tokenless_j or 0.0) + period.tokenless_j[run]
-        return dict(zip(groups, sums, strict=True))
+        table, rows = np.transpose(list(columns.values())), list[Row]()
+        times = iso_time(self._edges_ns[period]), iso_time(self._edges_ns[period + 1])
+        for (held, values), own in groups.items():
+            keys = {k: value for k, value in zip(self._by, values, strict=True) if held or value}
+            sums = dict(zip(columns, table[own].sum(axis=0).tolist(), strict=True))
+            working = [(joules[n], of.work[runs[n]]) for n in own if runs[n] in of.work]
+            row = self._row(times, keys, len(own) if held else 0, sums, working)
+            (rows if held else self.unallocated).append(row)
+        self.rows += sorted(rows, key=lambda row: -row.energy_j)
 
-    def _key(self, run: int, device: int) -> tuple[int, Key]:
+    def _key(self, run: int, device: int) -> tuple[bool, tuple[str | None, ...]]:
+        """Whether a run held it, and the values of its row's keys."""
         run_id = self.runs.names[run] if run >= 0 else None
-        values: Mapping[str, str | None] = self._naming(run_id)[1] if run_id else {}
+        values: Mapping[str, str | None] = self._named(run_id).labels if run_id else {}
         if not self._by_labels:
             name = self._devices.names[device] if DEVICE in self._by else None
             values = {**values, RUN: run_id, DEVICE: name}
-        return 0 if run_id else run, tuple([values.get(key) or None for key in self._by])
+        return run >= 0, tuple([values.get(key) or None for key in self._by])
 
-    def _pool(self, key: Key) -> str | None:
-        return key[self._by.index(DEVICE)] if DEVICE in self._by else None
-
-    def _spread_over(
+    def _row(
         self,
-        rows: Mapping[Key, _Sum],
-        rest: dict[str | None, _Sum],
-        held_j: Mapping[str | None, float],
-    ) -> None:
-        """In proportion to energy. Where nobody held anything, it stays unallocated."""
-        for key, row in rows.items():
-            if (pool := self._pool(key)) in rest:
-                share = row.energy_j / held_j[pool]
-                row.spread_j = share * rest[pool].energy_j
-                row.add(rest[pool], share)
-        for key in rows:
-            rest.pop(self._pool(key), None)
-
-    def _row(self, period: int, keys: Iterable[tuple[str, str | None]], of: _Sum) -> Row:
-        low_j, high_j = of.budget.interval(of.energy_j)
-        unknown = {unit for _, done in of.work for unit, amount in done.items() if amount is None}
-        self.unknown_units |= unknown
-        unknown |= {"tokens"} if unknown & {"input_tokens", "output_tokens"} else set()
-        work, work_j = Counter[str](), Counter[str]()
-        grown = of.energy_j / (of.energy_j - of.spread_j or 1.0)
-        for joules, done in of.work:
-            known = {unit: amount for unit, amount in done.items() if amount is not None}
-            for unit, amount in efficiency.with_token_total(known).items():
-                if unit not in unknown:
-                    work.update({unit: amount})
-                    work_j.update({unit: grown * joules})
+        times: tuple[str, str],
+        keys: dict[str, str | None],
+        runs: int,
+        sums: dict[str, float],
+        working: list[tuple[float, Work]],
+    ) -> Row:
+        """`working` has the joules and the work of each run that did any."""
+        energy_j, spread_j = sums.pop(ENERGY), sums.pop(_SPREAD, 0.0)
+        measured_j = energy_j - sums.pop(page.ESTIMATED, 0.0) - sums.pop(page.DECLARED, 0.0)
+        cost, co2e_kg, water_l = (None if math.isnan(n) else n for n in map(sums.pop, PRICED))
+        budget = Budget({page.term_of(name): each for name, each in sums.items()})
+        low_j, high_j = budget.interval(energy_j)
+        work, work_j = self._known_work(working)
+        tokenless_j = work.pop(TOKENLESS, None)
         return Row(
-            start=iso_time(self._edges_ns[period]),
-            end=iso_time(self._edges_ns[period + 1]),
-            keys=dict(keys),
-            name=of.name,
-            runs=of.runs,
-            energy_j=of.energy_j,
+            start=times[0],
+            end=times[1],
+            keys=keys,
+            name=self._named(run_id).name if (run_id := keys.get(RUN)) else None,
+            runs=runs,
+            energy_j=energy_j,
             low_j=low_j,
             high_j=high_j,
-            measured_j=min(of.measured_j, of.energy_j),
-            spread_j=of.spread_j,
-            tokenless_j=of.tokenless_j and grown * of.tokenless_j,
-            work=dict(work),
-            efficiency=efficiency.of_sums(work, work_j) if work else {},
-            **{key: None if math.isnan(each) else each for key, each in of.priced.items()},
+            measured_j=min(max(0.0, measured_j), energy_j),
+            spread_j=spread_j,
+            tokenless_j=tokenless_j and tokenless_j * energy_j / (energy_j - spread_j),
+            work=work,
+            efficiency=efficiency.of_sums(work, work_j),
+            cost=cost,
+            co2e_kg=co2e_kg,
+            water_l=water_l,
         )
+
+    def _known_work(self, working: list[tuple[float, Work]]) -> tuple[Work, Work]:
+        """Each unit's sum, and the joules of the runs that did it."""
+        work, work_j = Counter[str](), Counter[str]()
+        for joules, done in working:
+            work.update(amounts := efficiency.with_token_total(done))
+            work_j.update(dict.fromkeys(amounts, joules))
+        unknown = {unit for _, done in working for unit, each in done.items() if math.isnan(each)}
+        self.unknown_units |= unknown
+        unknown |= {"tokens"} if unknown & {"input_tokens", "output_tokens"} else set()
+        return {unit: each for unit, each in work.items() if unit not in unknown}, dict(work_j)
+
+
+def _spread_over(runs: Array, devices: Array, columns: Columns) -> Columns:
+    """Adds what is unallocated of each device to those who held it, in proportion to energy."""
+    idle = runs == UNALLOCATED
+    held_j = columns[ENERGY] * ~idle
+    shares = held_j / np.bincount(devices, held_j)[devices].clip(min=1e-300)
+    spread = {
+        name: shares * np.bincount(devices, np.where(idle, each, 0))[devices]
+        for name, each in columns.items()
+    }
+    return {name: each + spread[name] for name, each in columns.items()} | {_SPREAD: spread[ENERGY]}

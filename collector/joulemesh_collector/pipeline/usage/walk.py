@@ -2,7 +2,6 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from dataclasses import replace
 from functools import cached_property
 from itertools import pairwise
 from typing import NamedTuple
@@ -13,8 +12,7 @@ from msgspec import structs
 from joulemesh_collector.analysis.accounting import nesting
 from joulemesh_collector.analysis.accounting.account import Account, account
 from joulemesh_collector.analysis.attribution import work
-from joulemesh_collector.analysis.attribution.split import Part, Split
-from joulemesh_collector.model.ending import ABANDONED
+from joulemesh_collector.analysis.attribution.split import Split
 from joulemesh_collector.model.holder import Holder
 from joulemesh_collector.model.membership import Member, membership
 from joulemesh_collector.model.run import Run, Window, seconds_since
@@ -59,8 +57,7 @@ def placed(store: Store, wall: Window, now_ns: int) -> tuple[Window, Placer]:
 
 
 def end_is_unseen(run: Run) -> bool:
-    unseen = any(finding.code == ABANDONED for finding in run.facts.findings)
-    return unseen or any(stay.end_unseen for stay in run.stays)
+    return run.abandoned or any(stay.end_unseen for stay in run.stays)
 
 
 def is_noted(run: Run) -> bool:
@@ -329,9 +326,9 @@ def _book(scene: _Scene, tally: "_Tally", payers: Mapping[str, str], sheet: Shee
     booked_j: dict[str, float] = defaultdict(float)
     for part in tally.split.parts():
         if part.run is None:
-            name = part.account.device.name
-            among = sum(_reads(each, name, tally.window) for each in scene.readers)
-            sheet.add(tally.piece, UNALLOCATED, _divided(part, among) if among > 1 else part)
+            device = [part.account.device.name]
+            among = sum(each.cut(tally.window, device) is not None for each in scene.readers)
+            sheet.add(tally.piece, UNALLOCATED, part, 1 / max(1, among))
         elif payer := payers.get(part.run):
             sheet.add(tally.piece, sheet.runs[payer], part)
             booked_j[(part.counting or part.account).device.name] += part.energy_j
@@ -395,18 +392,3 @@ class _Tally:
                 self.partly_read.add(name)
             if division := self.split.divisions.get(name):
                 self.work += work.counted(each, division, holders)
-
-
-def _reads(holder: Holder, device: str, window: Window) -> bool:
-    there = device in holder.nodes or device in holder.equipment
-    return there and bool(common([holder.window], [window]))
-
-
-def _divided(part: Part, among: int) -> Part:
-    share = 1 / among
-    return replace(
-        part,
-        energy_j=share * part.energy_j,
-        measured_j=share * part.measured_j,
-        budget=part.budget.scaled(share),
-    )
