@@ -240,10 +240,13 @@ def test_embedded_runs_that_overlap_count_their_node_once(folder):
         curves = {power(): 2000} | {gpu(n): 300 for n in range(4)}
         life.send(curves, start, end, marks=marks, final=True)
     assert joules(usage(site, -50, 50, 150)) == pytest.approx({"a": 3e4, "b": 3e4, None: 1.4e5})
+    # Of the 180 kJ by then it holds 30 and the other 25, also when it is asked about alone.
+    alone = usage(site, -50, 90, spread=True, selection={"runs": ["a"]})
+    assert joules(alone) == pytest.approx({"a": 1.8e5 * 30 / 55})
 
 
 def test_an_imported_run_counts_with_its_own_readings(folder):
-    backlog = ImportBacklog(recording(trace(power(), 700, interval_s=0)))
+    backlog = ImportBacklog(recording(trace(power(device="n9"), 700, interval_s=0)))
     sink = StoreSink(folder, backlog.origin)
     for layout in backlog.layouts:
         sink.add_layout(layout)
@@ -251,6 +254,9 @@ def test_an_imported_run_counts_with_its_own_readings(folder):
         sink.append(batch)
     rows = usage(Site(folder), -100, 30, 200).rows
     assert [row.energy_j for row in rows] == pytest.approx([21_000, 49_000])
+    # The runs hold 220 kJ, and bear another 50 kJ in proportion.
+    spread = usage(two_jobs(folder), 0, 100, spread=True, selection={"runs": ["a"]})
+    assert joules(spread) == pytest.approx({"a": 5e4 * 270 / 220})
 
 
 def test_labels_stay_text_and_the_csv_adds_up(folder):

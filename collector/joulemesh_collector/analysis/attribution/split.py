@@ -49,7 +49,8 @@ class _Whole:
 
     unallocated: Part
     """All of it, until the parts are taken out."""
-    taken: Floats = field(default_factory=lambda: np.zeros(2))
+    taken: dict[str, Floats] = field(default_factory=lambda: defaultdict(lambda: np.zeros(2)))
+    """By outermost run, its joules and those that were measured."""
     parts: list[Part] = field(default_factory=list)
 
 
@@ -87,8 +88,8 @@ class Split:
         """The nodes on which a run names GPUs that were not read."""
         self.unread_s: dict[str, float] = {}
         """By device, the time that is left out of the rest."""
-        self.held_j: dict[str, float] = {}
-        """By device that counts, what any run holds. It is known once the parts are."""
+        self.held_j: dict[tuple[str, str], float] = {}
+        """By device that counts and outermost run, wanted or not. It is known once the parts are."""
 
     def add(self, family: Sequence[Account]) -> None:
         """Settled accounts, which may be released afterwards."""
@@ -126,10 +127,11 @@ class Split:
             self._follow_nodes(each)
         for whole in self._wholes:
             rest = whole.unallocated
-            all_j, (taken_j, measured_j) = rest.energy_j, whole.taken.tolist()
+            all_j, name = rest.energy_j, rest.account.device.name
+            taken_j, measured_j = sum(whole.taken.values(), np.zeros(2)).tolist()
             # A rack's trays may read more than its own meter, which is the one that counts.
             scale = all_j / taken_j if self._rest and taken_j > all_j else 1.0
-            self.held_j[rest.account.device.name] = scale * taken_j
+            self.held_j |= {(name, run): scale * float(j[0]) for run, j in whole.taken.items()}
             for part in _without_negatives(whole.parts, scale):
                 part.counting = rest.account
                 yield part
@@ -200,7 +202,7 @@ class Split:
         for number, (there, pool) in enumerate(zip(shares, pools.T.tolist(), strict=True)):
             for run, joules in self._joules(there, pool).items() if inside[number] else ():
                 if run in ids and self._is_outermost(run, there):
-                    whole.taken += joules, joules * measured[number]
+                    whole.taken[run] += joules, joules * measured[number]
                 if run in ids and self._is_charged(run, there):
                     share = there[run]
                     of_gpus_j = sum((s - share[-1]) * j for s, j in zip(share, pool, strict=True))
@@ -265,7 +267,7 @@ class Split:
                 for run in there.keys() & weight_of.keys():
                     own = weight_of[run] * there[run][-1] * each_j
                     if self._is_outermost(run, there):
-                        whole.taken += own
+                        whole.taken[run] += own
                     if self._is_charged(run, there):
                         got[run] += own
         for run, own in got.items():

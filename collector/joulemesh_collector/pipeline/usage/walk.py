@@ -192,7 +192,9 @@ class Walk:
         imported: dict[str, list[Window]] = defaultdict(list)
         for stream in self._store.all_streams():
             run_id = stream.origin.run_id
-            if stream.origin.timebase != TIMEBASE_UNIX or not self.is_wanted(run_id):
+            if stream.origin.timebase != TIMEBASE_UNIX or not (
+                self._rest or self.is_wanted(run_id)
+            ):
                 continue
             if self._store.find_run(run_id) == run_id:
                 each = load(run_id)
@@ -207,11 +209,13 @@ class Walk:
                         yield each, [each], timed
 
     def _counts(self, run: Run, times: Sequence[Window]) -> bool:
-        if not (self.is_wanted(run.id) or run.id in self.logged):
+        """What is spread is borne by all runs, whichever of them are selected."""
+        chosen = run.id in (self._selected or ()) or run.id in self.logged
+        if not (chosen or self._rest):
             return False
         twice = self._read_by_agents(run, times)
         self.read_twice.update(twice)
-        return not twice or self._selected is not None
+        return chosen or not twice
 
     def own(
         self, own: Loaded, beside: Sequence[Loaded], times: Sequence[Window], cuts: Iterable[int]
@@ -323,7 +327,7 @@ def _payers(scene: _Scene, wanted: Collection[str], tallies: Sequence["_Tally"])
 
 
 def _book(scene: _Scene, tally: "_Tally", payers: Mapping[str, str], sheet: Sheet) -> None:
-    booked_j: dict[str, float] = defaultdict(float)
+    booked_j, held_j = defaultdict[str, float](float), defaultdict[str, float](float)
     for part in tally.split.parts():
         if part.run is None:
             device = [part.account.device.name]
@@ -332,9 +336,11 @@ def _book(scene: _Scene, tally: "_Tally", payers: Mapping[str, str], sheet: Shee
         elif payer := payers.get(part.run):
             sheet.add(tally.piece, sheet.runs[payer], part)
             booked_j[(part.counting or part.account).device.name] += part.energy_j
-    for name, held_j in () if scene.readers else tally.split.held_j.items():
-        if held_j - booked_j[name] > 1e-9 * held_j:
-            sheet.add_others(tally.piece, name, held_j - booked_j[name])
+    for (name, run_id), joules in tally.split.held_j.items():
+        held_j[name] += joules if run_id in scene.runs else 0.0
+    for name, joules in held_j.items():
+        if joules - booked_j[name] > 1e-9 * joules:
+            sheet.add_others(tally.piece, name, joules - booked_j[name])
     sheet.work += [
         (tally.piece, sheet.runs[payers[run_id]], unit, amount)
         for run_id, unit, amount in tally.work
