@@ -24,15 +24,26 @@ class Status:
         page, agent, folder = Page(), {"agent": self._node}, self._folder
         # Only a collector can tell how much of an earlier start's spool it has.
         spools = [folder.current, *(folder.earlier if folder.welcomed else ())]
-        backlog = sum(max(0, spool.last_sequence - spool.stored) for spool in spools)
-        size = sum(spool.size for spool in (folder.current, *folder.earlier))
-        for name, meaning, value in (
-            ("connected", "1 while it has a stream to a collector.", self._uplink.connected),
-            ("backlog_batches", "Batches that no collector has acknowledged.", backlog),
-            ("spool_bytes", "The size of its spools, with the batches that are delivered.", size),
-            ("spool_failing", "1 while batches wait in memory for the disk.", bool(folder.trouble)),
-        ):
-            page.gauge(f"agent_{name}", meaning, [(agent, value)])
+        page.gauge(
+            "agent_connected",
+            "1 while it has a stream to a collector.",
+            [(agent, self._uplink.connected)],
+        )
+        page.gauge(
+            "agent_backlog_batches",
+            "Batches that no collector has acknowledged.",
+            [(agent, sum(max(0, spool.last_sequence - spool.stored) for spool in spools))],
+        )
+        page.gauge(
+            "agent_spool_bytes",
+            "The size of its spools, with the batches that are delivered.",
+            [(agent, sum(spool.size for spool in (folder.current, *folder.earlier)))],
+        )
+        page.gauge(
+            "agent_spool_failing",
+            "1 while batches wait in memory for the disk.",
+            [(agent, bool(folder.trouble))],
+        )
         page.counter(
             "agent_source_errors_total",
             "Reads of a source that failed or told of a problem.",
