@@ -2,6 +2,7 @@
 
 import threading
 import time
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -41,12 +42,9 @@ def _read(result: Probe) -> None:
         sample = dict(source.read(edge=True))
         result.samples.append((time.monotonic(), sample))
         result.problem = source.problem
-        feeds = {
-            quantity: {
-                (c.device, c.part, c.meter, c.feed) for c in sample if c.quantity == quantity
-            }
-            for quantity in (POWER, ENERGY)
-        }
+        feeds = defaultdict(set)
+        for c in sample:
+            feeds[c.quantity].add((c.device, c.part, c.meter, c.feed))
         if feeds[ENERGY] - feeds[POWER]:
             time.sleep(_RATE_SPAN_S)
             sample = dict(source.read(edge=True))

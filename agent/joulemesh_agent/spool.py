@@ -62,10 +62,11 @@ def _tombstone(first: int, last: int, reason: str) -> ingest_pb2.Batch:
 class Spool:
     """One thread adds to it, and others read. Reading raises `OSError` where a retry may work."""
 
-    def __init__(self, path: Path, origin: ingest_pb2.Origin) -> None:
+    def __init__(self, path: Path, origin: ingest_pb2.Origin, *, finished: bool) -> None:
+        """The first `write` makes the folder of a new one."""
         self.path = path
         self.origin = origin
-        self.finished = True
+        self.finished = finished
         """No more batches will be added."""
         self.stored = 0
         """The collector last said that it has the batches up to this one."""
@@ -82,14 +83,8 @@ class Spool:
         self._overflowed = 0
         """The last batch that left memory without reaching the disk."""
         self._failing_since: dict[Path, float] = {}
-
-    @classmethod
-    def begin(cls, path: Path, origin: ingest_pb2.Origin) -> "Spool":
-        """A new spool, whose folder the first `write` makes."""
-        spool = cls(path, origin)
-        spool.finished = False
-        spool.last_sequence = 0
-        return spool
+        if not finished:
+            self.last_sequence = 0
 
     @classmethod
     def load(cls, path: Path) -> "Spool | None":
@@ -109,7 +104,7 @@ class Spool:
             if files:
                 raise JoulemeshError(f"{path} is damaged: nothing says whose readings it holds")
             return None
-        spool = cls(path, origin)
+        spool = cls(path, origin, finished=True)
         spool._sizes = {first: _size(files[first]) for first in sorted(files)}
         spool.size = sum(spool._sizes.values())
         return spool

@@ -47,7 +47,7 @@ class SpoolFolder:
         origin.generation = int(found[-1][1]) + 1 if found else 1
         # After a wipe, another start may reach the same generation.
         name = f"spool-{origin.generation:08d}-{origin.spool_id[:8]}"
-        self.current = Spool.begin(path / name, origin)
+        self.current = Spool(path / name, origin, finished=False)
         self._write()
 
     def __enter__(self) -> Self:

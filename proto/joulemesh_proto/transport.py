@@ -149,25 +149,20 @@ def about_store(error: "grpc.RpcError") -> bool:
 
 
 def explain(error: "grpc.RpcError", address: str, secrets: "Secrets") -> str:
-    """Like `describe`, but a connection that broke while it was being made is looked into."""
-    cause = describe(error)
-    if error.code().name == "UNAVAILABLE" and _BROKEN_OFF.match(cause):
-        from joulemesh_proto.certificates import diagnose
-
-        return diagnose(*split_address(address), secrets) or cause
-    return cause
-
-
-def describe(error: "grpc.RpcError") -> str:
     """The cause of a failed call in a few words, without gRPC's preamble."""
     details = " ".join((error.details() or error.code().name).split())
     if error.code().name == "DEADLINE_EXCEEDED":
         return "no answer in time"
     if about_store(error):
         return details
+    cause = details.rpartition("last error: ")[2]
     if error.code().name == "UNAVAILABLE":
         if "connection refused" in details.lower():
             return "connection refused"
         if re.search("resol|lookup failed", details.lower()):
             return "the host name does not resolve"
-    return details.rpartition("last error: ")[2]
+        if _BROKEN_OFF.match(cause):
+            from joulemesh_proto.certificates import diagnose
+
+            return diagnose(*split_address(address), secrets) or cause
+    return cause

@@ -4,6 +4,7 @@ import grpc
 import pytest
 
 from joulemesh_proto import transport
+from joulemesh_proto.credentials import Secrets
 from joulemesh_proto.errors import InputError
 from peers.needs import free_port
 
@@ -38,4 +39,4 @@ def test_a_closed_port_is_described_in_two_words():
     address = f"127.0.0.1:{free_port()}"
     with transport.connect(address) as channel, pytest.raises(grpc.RpcError) as caught:
         channel.unary_unary("/any/Call")(b"", timeout=10)
-    assert transport.describe(caught.value) == "connection refused"
+    assert transport.explain(caught.value, address, Secrets()) == "connection refused"

@@ -176,9 +176,8 @@ class GpuMeters:
                 sample[cap] = None
                 # It is only context: no fault of its own, and no sign that the GPU is metered.
                 with suppress(SourceError):
-                    sample[cap] = (
-                        _plausible(probe.cap_w(), _MAX_W, POWER) if watts or joules else None
-                    )
+                    if watts or joules:
+                        sample[cap] = _plausible(probe.cap_w(), _MAX_W, POWER)
         # Each card that answers accounts for one die that does not.
         if len(quiet) > cards:
             faults += quiet
