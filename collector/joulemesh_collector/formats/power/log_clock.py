@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from joulemesh_collector.formats import dates, stamps
 from joulemesh_collector.formats.dates import DAY_NS, HOUR_NS
-from joulemesh_collector.formats.power.dcmi import bmc_times
+from joulemesh_collector.formats.power import printed_times
 from joulemesh_collector.formats.power_file import FileOptions
 from joulemesh_collector.model.trace import Stamps
 from joulemesh_proto.errors import InputError
@@ -118,7 +118,7 @@ class LogClock:
             raise InputError(f"{self._path} has the date {date!r}, which is none; mend it")
         if zoned or not name:
             return day_ns, zoned
-        offset_s = bmc_times.offset_s(name, day_ns + hour * HOUR_NS, zone)
+        offset_s = printed_times.offset_s(name, day_ns + hour * HOUR_NS, zone)
         if offset_s is None and zone is None:
             raise InputError(
                 f"{self._path} has times of {date}, and the name {name} does not tell their zone;"
@@ -129,7 +129,7 @@ class LogClock:
 
 @functools.lru_cache(maxsize=64)
 def _parsed(text: str) -> tuple[int, _Day] | None:
-    cell, zone_name = bmc_times.plain(text)
+    cell, zone_name = printed_times.plain(text)
     date, time = dates.split(cell)
     if (clock := dates.clock_ns(time)) is None or (date and not dates.is_date(date)):
         return None

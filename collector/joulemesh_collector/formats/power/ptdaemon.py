@@ -1,6 +1,5 @@
 """SPEC PTDaemon's log of a power analyzer's readings, which MLPerf Inference keeps as spl.txt."""
 
-import csv
 import re
 from array import array
 from collections.abc import Iterator
@@ -13,16 +12,21 @@ from joulemesh_collector.formats import dates, stamps, text
 from joulemesh_collector.formats.json_documents import as_float
 from joulemesh_collector.formats.power import polls
 from joulemesh_collector.formats.power.contents import Contents, channel
+from joulemesh_collector.formats.power.log_clock import LogClock
+from joulemesh_collector.formats.power.tools import tokens
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
 from joulemesh_collector.model.trace import Floats, Stamps
 from joulemesh_proto.errors import InputError
 
 NAME = "a PTDaemon log (spl.txt)"
 
-_FIRST = re.compile(r'^[ "]*Time[ "]*([,;\t|])[ "]*\d[^\n]{10,40}?\1[ "]*Watts[ "]*\1', re.I | re.M)
+_FIRST = re.compile(
+    r'^[ "]*Time[ "]*([,;\t|])[ "]*(\d[^\n]{10,40}?)\1[ "]*Watts[ "]*\1', re.I | re.M
+)
 # A reading whose first word is garbled still counts. The daemon's own messages begin with a time.
 _READING = re.compile(r'[ "]*Time[ "]*[,;\t|]|[^,;\t|:]*[,;\t|].{10,40}?[,;\t|][ "]*Watts', re.I)
-_SESSION_DAY = re.compile(r"\d{4}-\d\d-\d\d(?=_)")
+# MLPerf's power workflow begins each mark with the day of its session, year first.
+_SESSION_DAY = re.compile(r'Mark[ "]*[,;\t|][ "]*(\d{4}-\d\d-\d\d)_', re.I)
 _NEAR_NS = 3 * dates.DAY_NS
 _MOST_WATTS = 1e10
 
@@ -66,48 +70,43 @@ def readings(
     content: str, path: Path, told: dates.Order = None, near_ns: int | None = None
 ) -> Readings:
     """`near_ns` is a time known to be close to them, which settles a date such as 01-02-2026."""
-    numbers, cells, watts, marks, cut = array("i"), text.Packed(), array("d"), set(), False
-    for number, row in _rows(content, path):
+    if (first := _FIRST.search(content)) is None:
+        raise InputError(f"{path} has no line of the form Time,...,Watts,...; copy it again")
+    if near_ns is None and (session := _SESSION_DAY.search(content)):
+        near_ns = dates.day_ns(session[1], None)
+    order = told or _order_near(first[2].strip(' "'), near_ns)
+    clock = LogClock(path, FileOptions("", date_order=order))
+    places, watts, ranging, cut = array("i"), array("d"), True, False
+    for number, row in _rows(content, first[1], path):
         if not row:
             cut = True
             continue
-        numbers.append(number)
-        cells.append(row[1])
+        if (place := clock.add(row[1], needs_date=True)) is None:
+            raise InputError(f"{path}, line {number}: {row[1]!r} is no time; mend or remove it")
+        places.append(place)
         watts.append(_watts(row[3], path, number))
-        marks.add(row[11] if len(row) > 11 else "")
-    if not numbers:
+        ranging &= len(row) > 11 and row[11].endswith("_ranging")
+    if not places:
         raise InputError(f"{path} is cut off within its first reading; copy it again")
-    told = told or _order_near((cells[0], cells[-1]), near_ns or _session_day_ns(marks))
-    order = stamps.date_order(cells, told, path)
-    clock_ns, zoned = array("q"), set()
-    for number, cell in zip(numbers, cells, strict=True):
-        if (time := stamps.parse(cell, order)) is None:
-            raise InputError(f"{path}, line {number}: {cell!r} is no time; mend or remove it")
-        clock_ns.append(time[0])
-        zoned.add(time[1])
-    if len(zoned) > 1:
+    clock_ns, wall = clock.as_read(np.frombuffer(places, np.intc), None)
+    if wall.any() != wall.all():
         raise InputError(f"{path} has times both with and without a zone; write them one way")
     return Readings(
-        clock_ns=np.frombuffer(clock_ns, np.int64),
+        clock_ns=clock_ns,
         watts=np.where(np.abs(watts) <= _MOST_WATTS, watts, np.nan),
-        zoned=zoned.pop(),
-        ranging=all(mark.endswith("_ranging") for mark in marks),
+        zoned=not wall.any(),
+        ranging=ranging,
         cut=cut,
     )
 
 
-def _rows(content: str, path: Path) -> Iterator[tuple[int, list[str]]]:
+def _rows(content: str, separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
     """The line number and the cells of each reading; no cells for a last one that is cut off."""
-    if (first := _FIRST.search(content)) is None:
-        raise InputError(f"{path} has no line of the form Time,...,Watts,...; copy it again")
     last = content.count("\n") + 1
     for number, line in enumerate(text.lines(content), 1):
         if not _READING.match(line):
             continue
-        split = csv.reader(
-            [line[:4096].replace("\r", "")], delimiter=first[1], skipinitialspace=True
-        )
-        row = [cell.strip() for cell in next(split)]
+        row = tokens.cells(line[:4096].replace("\r", ""), separator)
         # Only a separator after the watts shows that all their digits are there.
         if number == last and len(row) < 5:
             yield number, []
@@ -127,21 +126,11 @@ def _watts(cell: str, path: Path, number: int) -> float:
     return watts
 
 
-def _session_day_ns(marks: set[str]) -> int | None:
-    """MLPerf's power workflow begins each mark with the day of its session, year first."""
-    days = [match[0] for mark in marks if (match := _SESSION_DAY.match(mark))]
-    return dates.day_ns(min(days), None) if days else None
-
-
-def _order_near(ends: tuple[str, str], near_ns: int | None) -> dates.Order:
-    """The only order that puts the first and the last stamp close to that time."""
+def _order_near(stamp: str, near_ns: int | None) -> dates.Order:
+    """The only order that puts a stamp close to that time."""
     near = [
         order
         for order in dates.ORDERS[:2]
-        if near_ns is not None
-        and all(
-            (time := stamps.parse(cell, order)) and abs(time[0] - near_ns) < _NEAR_NS
-            for cell in ends
-        )
+        if near_ns and (time := stamps.parse(stamp, order)) and abs(time[0] - near_ns) < _NEAR_NS
     ]
     return near[0] if len(near) == 1 else None

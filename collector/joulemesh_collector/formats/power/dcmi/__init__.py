@@ -5,9 +5,9 @@ from pathlib import Path
 
 import numpy as np
 
-from joulemesh_collector.formats.power import polls
+from joulemesh_collector.formats.power import polls, printed_times
 from joulemesh_collector.formats.power.contents import Contents, channel
-from joulemesh_collector.formats.power.dcmi import bmc_times, log_lines
+from joulemesh_collector.formats.power.dcmi import log_lines
 from joulemesh_collector.formats.power.dcmi.log_lines import Lines, Readings, Timed
 from joulemesh_collector.formats.power.log_clock import LogClock, of_dated_lines
 from joulemesh_collector.formats.power_file import FileOptions, PowerFile
@@ -78,7 +78,7 @@ class _Log(Contents):
             time = self._time_of(readings, dated)
             if 2 * len(timed := _where(usable, time)) > len(usable):
                 texts = (
-                    bmc_times.with_year(time(row), readings.clocks[row], self._path)
+                    printed_times.with_year(time(row), readings.clocks[row], self._path)
                     for row in map(int, timed)
                 )
                 stamps_ns = self._placed(device, texts)
@@ -111,14 +111,14 @@ class _Log(Contents):
 
     def _by_bmc(self, device: str, readings: Readings, rows: Stamps) -> tuple[Stamps, Stamps]:
         def unset_ns(row: int) -> int | None:
-            return bmc_times.unset_ns(readings.clocks[row])
+            return printed_times.unset_ns(readings.clocks[row])
 
         if 2 * len(timed := _where(rows, lambda row: unset_ns(row) is not None)) > len(rows):
             stamps_ns = np.fromiter(map(unset_ns, timed), np.int64)
             doubt = "That clock was never set, so the times are since the BMC's start"
         else:
             rows = np.setdiff1d(rows, timed)
-            timed = _where(rows, lambda row: bmc_times.is_time(readings.clocks[row]))
+            timed = _where(rows, lambda row: printed_times.is_time(readings.clocks[row]))
             stamps_ns = self._placed(
                 device, (readings.clocks[row] for row in timed), by_locale=True
             )

@@ -9,7 +9,7 @@ from itertools import chain, pairwise
 from pathlib import Path
 
 from joulemesh_collector.formats import text
-from joulemesh_collector.formats.power.dcmi.bmc_times import is_time
+from joulemesh_collector.formats.power.printed_times import is_time
 from joulemesh_proto import nodeset
 from joulemesh_proto.errors import InputError
 

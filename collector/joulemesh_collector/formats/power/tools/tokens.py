@@ -10,7 +10,7 @@ from itertools import islice
 from pathlib import Path
 
 from joulemesh_collector.formats import text
-from joulemesh_collector.formats.power.dcmi.bmc_times import is_time
+from joulemesh_collector.formats.power.printed_times import is_time
 from joulemesh_collector.formats.power.table import numbers
 from joulemesh_proto import limits
 from joulemesh_proto.errors import InputError
