@@ -6,7 +6,7 @@ import os
 import pytest
 
 from joulemesh.marks import ledger
-from joulemesh.marks.journal import Journal, Reader
+from joulemesh.marks.journal import Journal, Reader, root
 from joulemesh_collector.model import mark_findings, marks
 from joulemesh_proto.v1.marks_pb2 import Mark, PhaseEdge, RelayEdge, RunClosed, RunOpened
 
@@ -146,7 +146,7 @@ def test_a_node_that_never_finished_shows():
 
 
 def test_a_journal_gives_back_what_was_read():
-    journal = Journal.create()
+    journal = Journal.create(root())
     try:
         reader = Reader(journal)
         for _ in range(3):

@@ -14,10 +14,12 @@ from joulemesh.slurm import allocation, job
 from joulemesh_collector.model import ending, marks
 from joulemesh_proto.errors import JoulemeshError
 from joulemesh_proto.v1.marks_pb2 import Mark, RunClosed, RunOpened
+from peers.needs import missing
 from peers.servers.cluster import COMMAND, Cluster, joulemesh, result, wait_for, window, write_toml
 from peers.servers.slurm import install_hook
 
 JOB = {"SLURM_JOB_ID": "12", "SLURM_JOB_NODELIST": "n[08-10]", "SLURM_JOB_NAME": "train"}
+ONE_NODE = JOB | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "n08"}
 # In the form of Slurm 22.05's `scontrol --details show job`.
 SHOWN = """JobId=12 JobName={name}
    Socks/Node=* NtasksPerN:B:S:C=0:0:*:* CoreSpec=*
@@ -385,8 +387,7 @@ def test_some_nodes_of_a_wide_step_give_signs_of_life(monkeypatch, nodes, signin
 
 def test_a_rank_that_fails_beside_the_one_that_measures_fails_the_run(tmp_path):
     config = write_toml(tmp_path / "a.toml", source=[{"type": "simulated"}])
-    step = JOB | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "TMPDIR": str(tmp_path)}
-    step |= {"SLURM_SRUN_COMM_PORT": os.urandom(4).hex()}
+    step = ONE_NODE | {"TMPDIR": str(tmp_path)}
     script = "cd $TMPDIR; touch $0; until [ -e 1 ]; do sleep .05; done; exit $0"
 
     def rank(number):
@@ -405,8 +406,7 @@ def test_a_rank_that_fails_beside_the_one_that_measures_fails_the_run(tmp_path):
 @pytest.mark.slow
 def test_ranks_with_no_collector_measure_their_node_once_for_each_command(tmp_path):
     config = write_toml(tmp_path / "a.toml", source=[{"type": "simulated", "interval_s": 0.1}])
-    step = JOB | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "TMPDIR": str(tmp_path)}
-    step |= {"SLURM_SRUN_COMM_PORT": os.urandom(4).hex()}
+    step = ONE_NODE | {"TMPDIR": str(tmp_path)}
     # The first to come measures, and the other ends last.
     script = (
         "cd $TMPDIR; touch $0-$1; until [ -e $0-1 ]; do sleep .05; done; sleep 0.$1$1; date +%s.%N"
@@ -427,8 +427,7 @@ def test_ranks_with_no_collector_measure_their_node_once_for_each_command(tmp_pa
 
 @pytest.mark.slow
 def test_a_rank_that_comes_after_the_others_have_ended_extends_the_run(tmp_path):
-    step = JOB | {"SLURM_STEP_ID": "0", "SLURM_STEP_NUM_TASKS": "2", "SLURM_STEP_NODELIST": "n08"}
-    step |= {"SLURM_SRUN_COMM_PORT": os.urandom(4).hex()}
+    step = ONE_NODE | {"TMPDIR": str(tmp_path)}
     command = "run", "--work", "tokens=9", "--wait", "0", "date", "+%s.%N"
     with Cluster(tmp_path) as cluster:
         ranks = (cluster.env() | step | {"SLURM_LOCALID": number} for number in "01")
@@ -437,3 +436,47 @@ def test_a_rank_that_comes_after_the_others_have_ended_extends_the_run(tmp_path)
         [run] = cluster.json("report", "--wait", "0")["runs"]
     assert window(listed)[0] <= first < last <= window(listed)[1]
     assert run["work"] == {"tokens": 9}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("options", ["rw", "ro", "nr_inodes=1"], ids=["own", "read-only", "full"])
+def test_ranks_meet_whatever_their_memory_folder(tmp_path, options):
+    mount = f'mount -t tmpfs -o {options} none /dev/shm && exec "$@"'
+    contained = "unshare", "--map-root-user", "--mount", "sh", "-c", mount, "-"
+    if subprocess.run([*contained, "true"], check=False).returncode:
+        missing("the right to mount a tmpfs")
+    config = write_toml(tmp_path / "a.toml", source=[{"type": "simulated", "interval_s": 0.1}])
+    step = ONE_NODE | {"TMPDIR": str(tmp_path)}
+    script = "cd $TMPDIR; touch $0; until [ -e 1 ]; do sleep .05; done; sleep 0.$0; date +%s.%N"
+
+    def rank(number):
+        command = [*COMMAND, "run", "--config", config, "--work", "tokens=9", "sh", "-c", script]
+        env = os.environ | step | {"SLURM_LOCALID": number}
+        return subprocess.Popen([*contained, *command, number], env=env, stdout=subprocess.PIPE)
+
+    first = rank("0")
+    wait_for((tmp_path / "0").exists, "the first rank")
+    ends = [float(each.communicate(timeout=60)[0]) for each in (rank("1"), first)]
+    assert len(result("runs", "list")["runs"]) == 1
+    [run] = result("report")["runs"]
+    assert window(run)[1] >= max(ends)
+    assert run["work"] == {"tokens": 9}
+
+
+@pytest.mark.parametrize(
+    ("step", "options"),
+    [
+        (ONE_NODE | {"SLURM_STEP_NODELIST": "n[08-09]"}, ()),
+        pytest.param(JOB, (), marks=pytest.mark.slow),
+        pytest.param(JOB, ("--log", "absent.log"), marks=pytest.mark.slow),
+    ],
+    ids=["under srun", "around srun", "with a log"],
+)
+def test_the_work_of_all_nodes_is_not_held_against_one(tmp_path, step, options):
+    config = write_toml(tmp_path / "a.toml", source=[{"type": "simulated", "interval_s": 0.1}])
+    command = "run", "--config", config, "--work", "tokens=9", *options, "sleep", "0.2"
+    joulemesh(*command, env=step | {"TMPDIR": str(tmp_path)})
+    [run] = result("report")["runs"]
+    assert run["energy"]["total_j"] > 0
+    assert (run["work"], run["efficiency"]) == ({}, {})
+    assert "one_node_only" in {each["code"] for each in run["findings"]}

@@ -2,10 +2,10 @@
 
 import os
 import sys
-import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
 from joulemesh.api import calling, launchers
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 
 File = str | os.PathLike[str]
 
-_POLL_S = 0.005
+_wait = partial(meeting.wait, every_s=0.005)
 _START_S = 30.0
 _CLOSE_S = 30.0
 _REPORT_S = 60.0
@@ -191,18 +191,17 @@ class Run:
             self._journal, self._state = enclosing, state
             return
         rank = self._rank
-        blocks = f"{rank.launch}\0{rank.world_size}\0{self._name}"
-        turn = meeting.take_turn(blocks, rank.number) if rank.launch else os.urandom(8).hex()
-        seat = self._seat = meeting.Seat(turn)
+        blocks = f"{rank.launch}\0{rank.world_size}\0{self._name}" if rank.launch else ""
+        seat = self._seat = meeting.Seat(journal.root(), blocks, rank.number)
         shared = seat.journal
         if seat.host_lock is not None:
             request = {"do": "measure", "name": self._name, "words": self._words}
-            request |= {"journal": str(shared.folder), "turn": turn if rank.of_step else ""}
+            request |= {"journal": str(shared.folder), "turn": seat.turn if rank.of_step else ""}
             try:
                 calling.ask(request, seat.host_lock)
             finally:
                 os.close(seat.host_lock)
-        _wait(lambda: bool(shared.state()) or not meeting.has_host(shared), _START_S)
+        _wait(lambda: shared.state() or not meeting.has_host(shared), _START_S)
         state = shared.state() or {"error": "joulemesh's helper process did not start"}
         if "error" in state:
             raise (InputError if state.get("input") else JoulemeshError)(state["error"])
@@ -293,15 +292,6 @@ def _sync_torch() -> None:
         for device in range(torch.cuda.device_count()):
             if torch.cuda.memory_reserved(device) or device == torch.cuda.current_device():
                 torch.cuda.synchronize(device)
-
-
-def _wait(done: Callable[[], bool], limit_s: float) -> bool:
-    deadline = time.monotonic() + limit_s
-    while not done():
-        if time.monotonic() > deadline:
-            return False
-        time.sleep(_POLL_S)
-    return True
 
 
 def warn(message: str) -> None:

@@ -2,7 +2,6 @@
 
 import logging
 import os
-import time
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +20,6 @@ from joulemesh_proto.clock import Clock
 from joulemesh_proto.errors import InputError, cause
 from joulemesh_proto.v1.marks_pb2 import RunClosed
 
-_POLL_S = 0.02
-
 
 def host(request: dict[str, Any]) -> None:
     shared = Journal(Path(request["journal"]))
@@ -34,13 +31,13 @@ def host(request: dict[str, Any]) -> None:
             relay = Relay(shared, sender, joined=not measurement, gpus=gpus)
         except Exception as error:
             shared.announce({"error": cause(error), "input": isinstance(error, InputError)})
-            _await_end(shared)
+            meeting.wait(lambda: meeting.adjourn(shared))
             return
         try:
             if isinstance(measurement, Embedded):
                 shared.publish(measurement.at_start()._asdict())
             shared.announce(sender.carrier.state() | {"joined": not measurement})
-            _await_end(shared)
+            meeting.wait(lambda: meeting.adjourn(shared))
         finally:
             ended_ns = Clock().now_ns()
             relay.finish()
@@ -79,8 +76,3 @@ def _ending(shared: Journal) -> RunClosed:
     if failure := shared.failure():
         return RunClosed(**failure)
     return RunClosed() if any(shared.folder.glob("seat-*")) else RunClosed(exit_status=0)
-
-
-def _await_end(shared: Journal) -> None:
-    while not meeting.adjourn(shared):
-        time.sleep(_POLL_S)

@@ -34,26 +34,17 @@ def own_rank() -> Rank:
             break
     else:
         return Rank()
-    if (
-        allocation.in_step()
-        and allocation.number("SLURM_STEP_NUM_TASKS") > 1
-        and not _from_mpirun()
-    ):
-        return Rank(
-            number, size, _values(*allocation.STEP_VARIABLES, "TORCHELASTIC_RESTART_COUNT"), True
-        )
+    if allocation.has_ranks() and not _from_mpirun():
+        attempt = allocation.identity(*allocation.STEP_VARIABLES, "TORCHELASTIC_RESTART_COUNT")
+        return Rank(number, size, attempt, True)
     if error_file := os.environ.get("TORCHELASTIC_ERROR_FILE"):
         # torchrun makes a folder for each attempt, and in it one for each rank.
         return Rank(number, size, os.path.dirname(os.path.dirname(error_file)))
     if _from_mpirun() and any(name in os.environ for name in _OPEN_MPI):
-        return Rank(number, size, _values(*_OPEN_MPI))
+        return Rank(number, size, allocation.identity(*_OPEN_MPI))
     return Rank(number, size, journal.process(os.getppid()))
 
 
 def _from_mpirun() -> bool:
     """Under Slurm, mpirun starts its daemons as a step that leaves out its own node."""
     return "OMPI_COMM_WORLD_SIZE" in os.environ or "MPI_LOCALNRANKS" in os.environ
-
-
-def _values(*names: str) -> str:
-    return "\0".join(os.environ.get(name, "") for name in names)

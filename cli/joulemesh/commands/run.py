@@ -4,16 +4,14 @@ import logging
 import os
 import shlex
 import sys
-from contextlib import suppress
 from dataclasses import replace
 from datetime import tzinfo
 from pathlib import Path
-from typing import Any
 
 import click
 
-from joulemesh.marks import journal
-from joulemesh.measuring import enclosing, gpu_choice, idling
+from joulemesh.marks.journal import Journal
+from joulemesh.measuring import enclosing, idling
 from joulemesh.measuring.benchmark_log import BenchmarkLog
 from joulemesh.measuring.child import Child, exit_like
 from joulemesh.measuring.measurement import Measurement
@@ -21,7 +19,7 @@ from joulemesh.measuring.on_cluster import OnCluster
 from joulemesh.measuring.planning import Setup
 from joulemesh.options import common, parsing
 from joulemesh.options.declaring import Command, flag, group, option
-from joulemesh.slurm import job, ranks
+from joulemesh.slurm import allocation, job, ranks
 from joulemesh.terminal.output import Output, say, start_logging
 from joulemesh_collector.model.mark_findings import add_loss
 from joulemesh_proto import limits
@@ -59,7 +57,7 @@ def command(
     """
     output, host = replace(output, quiet=quiet), setup.settings.node
     setup.check()
-    if idle and ranks.are_many():
+    if idle and allocation.has_ranks():
         raise InputError("--idle needs all ranks at rest; write `joulemesh run --idle ... -- srun`")
     if log is None and (log_node or timezone):
         raise InputError(
@@ -67,10 +65,12 @@ def command(
         )
     if log_node and log_node != host and not setup.place.collector:
         raise InputError("--log-node needs --collector: alone, `run` knows only this host's clock")
-    peers = ranks.Ranks() if ranks.are_many() else None
+    peers = ranks.Ranks() if allocation.has_ranks() else None
     if peers and not peers.leads:
-        exit_like(_follow(Child(argv, output=2 if output.takes_stdout else None), peers))
+        exit_like(peers.follow(Child(argv, output=2 if output.takes_stdout else None)))
     work, writer, here = setup.stated.work, setup.agent_here, True
+    if not setup.place.collector and job.one_node_only():
+        work = {}
     if peers and peers.late:
         work = {}
         if not setup.place.collector:
@@ -93,19 +93,6 @@ def command(
     )
 
 
-def _follow(child: Child, peers: ranks.Ranks) -> int:
-    """Another rank measures this node."""
-    if shared := peers.journal:
-        child.add_variables({journal.VARIABLE: str(shared.folder)})
-    peers.await_start()
-    if shared and (chosen := gpu_choice.variables()):
-        with suppress(OSError):
-            shared.post("gpus", chosen)
-    if (status := child.run()) and shared:
-        shared.fail(status)
-    return status
-
-
 def _name_of(program: str) -> str:
     name = os.fsencode(Path(program).name).decode(errors="replace")
     return name[: limits.NAME_LENGTH] or "command"
@@ -122,15 +109,13 @@ def _measure(
     output: Output,
 ) -> int:
     """No fault of ours keeps the command from running, or changes its status without --strict."""
-    shared = peers.journal if peers else None
     try:
         measurement.start()
         ended_by = idling.measure_idle(measurement, idle_s) if idle_s else None
     except Exception as error:
         say(f"error: {cause(error)}; the command runs unmeasured")
-        if shared:
-            shared.remove()
-        return child.run() or int(output.strict)
+        status, _ = _run(child, peers, None)
+        return status or int(output.strict)
     if ended_by is not None:
         say("interrupted while measuring idle power; the command was not started")
         try:
@@ -138,19 +123,14 @@ def _measure(
         except Exception as error:
             say(f"error: {cause(error)}")
         return -ended_by
-    enclosure = enclosing.Enclosure(measurement.sender, shared, gpus=measurement.ranks_gpus)
+    enclosure = enclosing.Enclosure(measurement.sender, measurement.ranks_gpus)
     child.add_variables(enclosure.variables)
-    status, stopped = child.run(), False
-    # Ranks may wait for a failed one for ever, and Slurm ends them only once it has exited.
-    if peers:
-        peers.finish(wait=not status)
-    ended_ns = Clock().now_ns()
-    ending: dict[str, Any] = {"exit_status": status}
+    status, closed = _run(child, peers, enclosure.journal)
+    ended_ns, stopped = Clock().now_ns(), False
     try:
         try:
-            ending = enclosure.close() or ending
+            enclosure.close()
         finally:
-            closed = RunClosed(interrupted_by=child.interrupted_by, **ending)
             last = measurement.stop(work, closed, ended_ns)
         if not last:
             return status
@@ -172,3 +152,13 @@ def _measure(
             say(f"for the log's own phases, put {words} in place of --start and --end")
         failed = int(output.strict)
     return status or failed
+
+
+def _run(child: Child, peers: ranks.Ranks | None, marks: Journal | None) -> tuple[int, RunClosed]:
+    """The command's status, and how the job on this node ended."""
+    if peers:
+        peers.announce_start(marks)
+    status = child.run()
+    # Ranks may wait for a failed one for ever, and Slurm ends them only once it has exited.
+    ending = (peers and peers.finish(wait=not status)) or {"exit_status": status}
+    return status, RunClosed(interrupted_by=child.interrupted_by, **ending)

@@ -11,7 +11,7 @@ from joulemesh.commands import run
 from joulemesh.measuring.child import exit_like
 from joulemesh.options import common, comparing, parsing
 from joulemesh.options.declaring import Command, flag, group, option
-from joulemesh.slurm import ranks
+from joulemesh.slurm import allocation
 from joulemesh.sweeping import grid
 from joulemesh.sweeping.checkpoint import Checkpoint
 from joulemesh.sweeping.plan import Plan
@@ -103,7 +103,7 @@ def command(
 
 def _check(plan: Plan, terms: Terms, once: list[object]) -> None:
     """All that can be told before the first run. `once` is what does not change from point to point."""
-    if ranks.are_many():
+    if allocation.has_ranks():
         raise InputError("each rank would sweep on its own; write `joulemesh sweep ... -- srun`")
     metric_of(terms.metric, None)
     names = set(plan.points[0])

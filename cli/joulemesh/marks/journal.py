@@ -35,9 +35,9 @@ _PIECE_BYTES = 1 << 20
 _CLOCK = Clock()
 
 
-def root() -> Path:
-    """In memory where there is such a place, since TMPDIR may be across the network."""
-    parent = _MEMORY if os.access(_MEMORY, os.W_OK) else tempfile.gettempdir()
+def root(parent: str = "") -> Path:
+    """By default in memory where there is such a place, since TMPDIR may be across the network."""
+    parent = parent or (_MEMORY if os.access(_MEMORY, os.W_OK) else tempfile.gettempdir())
     path = Path(parent, f"joulemesh-marks-{os.getuid()}")
     path.mkdir(mode=0o700, exist_ok=True)
     if path.lstat().st_uid != os.getuid():
@@ -85,8 +85,7 @@ class Journal:
         self._marks = str(folder / "marks")
 
     @classmethod
-    def create(cls) -> "Journal":
-        parent = root()
+    def create(cls, parent: Path) -> "Journal":
         # A job that is killed with all its helpers cannot clear up.
         for old in parent.iterdir():
             with suppress(OSError):

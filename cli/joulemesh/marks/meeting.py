@@ -6,53 +6,45 @@ Each rank holds a POSIX lock on a file of its own, which ends with its process a
 
 import fcntl
 import hashlib
+import math
 import os
+import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import TextIO
 
-from joulemesh.marks import journal
 from joulemesh.marks.journal import Journal
 from joulemesh.slurm import allocation
 
 _MOST_HOSTS = 1000
 
 
-def take_turn(launch: str, rank: int) -> str:
-    """What the nth meetings of the ranks of one `launch` have in common, on every node."""
-    key = hashlib.sha256(os.fsencode(launch)).hexdigest()[:16]
-    number = _count(key, f"{allocation.number('SLURM_PROCID')}-{rank}")
-    return f"{key}-{number}"
-
-
-def is_first_host(turn: str) -> bool:
-    """A rank that comes after the others have left becomes this node's next."""
-    return _count(turn.partition("-")[0], f"{turn}-{allocation.number('SLURM_NODEID')}") == 1
-
-
-def _count(key: str, name: str) -> int:
-    """A rank's script may start one program after another, so a count is kept in a file."""
-    folder = journal.root() / f"{key}-turns"
-    folder.mkdir(exist_ok=True)
-    with (folder / name).open("ab", 0) as file:
-        file.write(b".")
-        return file.tell()
-
-
 class Seat:
-    """One process's place in a meeting."""
+    """One process's place in a meeting. The nth meetings of a `launch`'s ranks belong together."""
 
-    def __init__(self, turn: str) -> None:
+    def __init__(self, root: Path, launch: str, rank: int) -> None:
+        """With no `launch`, the process is alone."""
+        key = hashlib.sha256(os.fsencode(launch)).hexdigest()[:16]
+        self._turns = root / f"{key}-turns"
+        self.turn = os.urandom(8).hex()
+        """The same on every node."""
+        if launch:
+            number = self._count(f"{allocation.number('SLURM_PROCID')}-{rank}")
+            self.turn = f"{key}-{number}"
         self.host_lock: int | None = None
         """The first to come gets this, for the host to hold while it lives."""
         self._name = f"seat-{os.urandom(8).hex()}"
+        self._meeting = f"{self.turn}-{allocation.number('SLURM_NODEID')}"
         for number in range(_MOST_HOSTS):
-            folder = journal.root() / f"{turn}-{allocation.number('SLURM_NODEID')}-{number}"
-            self.journal = Journal(folder)
-            if self._found(folder) or self._join(folder):
+            self.journal = Journal(root / f"{self._meeting}-{number}")
+            if self._found(self.journal.folder) or self._join(self.journal.folder):
                 return
-        raise OSError(f"cannot meet the other ranks in {journal.root()}")
+        raise OSError(f"cannot meet the other ranks in {root}")
+
+    def is_first_host(self) -> bool:
+        """Ask once. A rank that comes after the others have left becomes this node's next."""
+        return self._count(self._meeting) == 1
 
     def leave(self) -> None:
         with suppress(OSError):
@@ -60,9 +52,16 @@ class Seat:
         with suppress(OSError):
             os.close(self._lock)
 
+    def _count(self, name: str) -> int:
+        """A rank's script may start one program after another, so a count is kept in a file."""
+        self._turns.mkdir(exist_ok=True)
+        with (self._turns / name).open("ab", 0) as file:
+            file.write(b".")
+            return file.tell()
+
     def _found(self, folder: Path) -> bool:
         """The folder is complete before it has its name, which only one rank's can get."""
-        draft = Journal.create()
+        draft = Journal.create(folder.parent)
         lock = self._sit(draft.folder)
         host_lock = os.open(draft.folder / "host", os.O_RDWR | os.O_CREAT, 0o600)
         try:
@@ -118,6 +117,16 @@ def adjourn(of: Journal) -> bool:
         if is_attended(of):
             (of.folder / "closing").unlink()
             return False
+    return True
+
+
+def wait(done: Callable[[], object], limit_s: float = math.inf, every_s: float = 0.02) -> bool:
+    """Whether it came true in time."""
+    deadline = time.monotonic() + limit_s
+    while not done():
+        if time.monotonic() >= deadline:
+            return False
+        time.sleep(every_s)
     return True
 
 

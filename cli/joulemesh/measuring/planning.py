@@ -14,8 +14,10 @@ from joulemesh.measuring.on_cluster import OnCluster
 from joulemesh.options import common
 from joulemesh.options.declaring import option
 from joulemesh.slurm import allocation, job
+from joulemesh.terminal.output import say
 from joulemesh_agent.config import AgentConfig, load_config
-from joulemesh_collector.model.marks import check_mark
+from joulemesh_collector.model.marks import check_mark, put_facts
+from joulemesh_collector.model.run import Facts
 from joulemesh_collector.model.system_names import refuse_slips
 from joulemesh_proto import collectors, nodeset, transport
 from joulemesh_proto.errors import InputError
@@ -78,7 +80,10 @@ class Setup:
                 transport.check_safe(address, secrets)
             measurement = OnCluster(opened, settings.node, place, run_id, shared=shared)
         else:
-            job.note_other_nodes()
+            if finding := job.one_node_only():
+                put_facts(opened, Facts(findings=(finding,)))
+                if job.speaks_for_all():
+                    say(f"warning: {finding.message}")
             measurement = Embedded(opened, settings, self.config, place.folder)
         if own is None and here:
             measurement.ranks_gpus = partial(gpu_choice.of_other_rank, for_cluster=for_cluster)

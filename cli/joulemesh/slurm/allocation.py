@@ -40,6 +40,14 @@ def in_step() -> bool:
     return number("SLURM_STEP_ID", _FIRST_SPECIAL_STEP) < _FIRST_SPECIAL_STEP
 
 
+def has_ranks() -> bool:
+    return in_step() and number("SLURM_STEP_NUM_TASKS") > 1
+
+
+def identity(*variables: str) -> str:
+    return "\0".join(os.environ.get(name, "") for name in variables)
+
+
 def job_key() -> str:
     """Its runs' ids begin with this. The number is as squeue shows it."""
     if "SLURM_ARRAY_TASK_ID" in os.environ:

@@ -4,9 +4,10 @@ import math
 import os
 
 from joulemesh.measuring import gpu_choice
-from joulemesh.slurm import allocation, ranks
+from joulemesh.slurm import allocation
 from joulemesh.slurm.config import GpuNumbers
 from joulemesh.terminal.output import say
+from joulemesh_collector.model.finding import Finding
 from joulemesh_proto import gpu_lists, nodeset
 from joulemesh_proto.errors import JoulemeshError
 
@@ -29,7 +30,7 @@ def agents(own_agent: str) -> dict[str, str]:
 def gpus(agent_of: dict[str, str], *, for_cluster: bool, here: bool) -> list[str]:
     """The environment tells only of this node, and perhaps only of this rank."""
     if len(agent_of) <= 1:
-        of_step = ranks.are_many()
+        of_step = allocation.has_ranks()
         return gpu_choice.from_environment(for_cluster=for_cluster, here=here, of_step=of_step)
     if not (gpu_choice.variables() and speaks_for_all()):
         return []
@@ -76,18 +77,21 @@ def cpus(agent_of: dict[str, str]) -> dict[str, float]:
         return {}
 
 
-def note_other_nodes() -> None:
-    """With no collector, a job's other nodes are not in the run."""
-    if len(names := allocation.nodes()) > 1 and speaks_for_all():
-        say(
-            f"warning: the job has {len(names)} nodes, and without --collector a run is of one"
-            " node alone; deploy/slurm/measure.sh measures them together"
-        )
+def one_node_only() -> Finding | None:
+    """For a run with no collector, which lacks its job's other nodes."""
+    if (count := len(allocation.nodes())) <= 1:
+        return None
+    message = (
+        f"The job has {count} nodes, and without --collector a run is of one node alone. So --work,"
+        " which is of them all, is left out, and a log's work may be of other nodes too."
+        " deploy/slurm/measure.sh measures them together."
+    )
+    return Finding("one_node_only", "warning", message)
 
 
 def speaks_for_all() -> bool:
     """Of a step's nodes, the first alone states what would count again from each."""
-    return not (ranks.are_many() and allocation.number("SLURM_NODEID"))
+    return not (allocation.has_ranks() and allocation.number("SLURM_NODEID"))
 
 
 def gives_signs() -> bool:

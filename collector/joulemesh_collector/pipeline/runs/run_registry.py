@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 import msgspec
 
 from joulemesh_collector.model import ending, mark_findings, marked_work, marks
+from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.membership import membership
 from joulemesh_collector.model.naming import Naming
 from joulemesh_collector.model.run import Facts, Phase, Run
@@ -53,11 +54,12 @@ def load_run(store: Store, run_id: str, now_ns: int) -> tuple[Run, Placer]:
         run, of_end = msgspec.structs.replace(run, id=run_id, name=name, phases=phases), Facts()
     else:
         run, placer, of_end = _marked_run(store, run_id, stored, now_ns)
+    of_opening: tuple[Finding, ...] = ()
     if log is not None:
-        run = log_phases.with_log(run, log, placer)
+        of_opening, run = run.facts.findings, log_phases.with_log(run, log, placer)
     facts = msgspec.structs.replace(
         run.facts,
-        findings=(*run.facts.findings, *of_end.findings),
+        findings=(*of_opening, *run.facts.findings, *of_end.findings),
         exit_status=run.facts.exit_status if of_end.exit_status is None else of_end.exit_status,
     )
     now = store.naming(run_id)
