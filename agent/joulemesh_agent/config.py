@@ -1,5 +1,6 @@
 """The agent's settings."""
 
+import re
 import socket
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,7 +13,9 @@ from joulemesh_proto import limits, nodeset, transport, variables
 from joulemesh_proto.credentials import Credentials
 from joulemesh_proto.errors import InputError
 
-_NO_ADDRESS = {"name", "username", "password_file", "password_env", "ca_file"}
+_NO_ADDRESS = re.compile(
+    r"name|part|roles|channels|metrics|username|ca_file|\w*(password|token)_(file|env)"
+)
 """Keys that may differ between devices while all of them read one meter."""
 
 
@@ -76,8 +79,7 @@ def _for_each_device(table: dict[str, Any], place: str) -> list[dict[str, Any]]:
     if not isinstance(table["devices"], str) or "device" in table:
         raise InputError(f'{place}: write devices = "n[01-64]", and no `device` beside it')
     # One meter would pass for each of them. A simulated device has no meter.
-    address = [value for key, value in common.items() if key not in _NO_ADDRESS]
-    if "{device}" not in str(address) and table.get("type") != "simulated":
+    if table.get("type") != "simulated" and not _reads_its_own(common):
         raise InputError(f"{place}: with `devices`, its address must hold {{device}}")
     if nodeset.count(table["devices"]) > limits.DEVICES_PER_SOURCE:
         raise InputError(
@@ -85,6 +87,17 @@ def _for_each_device(table: dict[str, Any], place: str) -> list[dict[str, Any]]:
             " several agents"
         )
     return [_filled(common, name) | {"device": name} for name in nodeset.expand(table["devices"])]
+
+
+def _reads_its_own(table: dict[str, Any]) -> bool:
+    """Whether {device} is in the address, or else picks the row of each metric on a shared page."""
+    if any("{device}" in str(table[key]) for key in table if not _NO_ADDRESS.fullmatch(key)):
+        return True
+    metrics = table.get("metrics")
+    if not metrics or not isinstance(metrics, list) or table.get("preset"):
+        return False
+    rows = ([it.get("name"), it.get("labels")] for it in metrics if isinstance(it, dict))
+    return all("{device}" in str(row) for row in rows)
 
 
 def _filled(value: Any, device: str) -> Any:

@@ -61,5 +61,26 @@ def test_each_device_reads_its_own_row_of_a_shared_page():
     assert read == {"n1": 100, "n2": 250}
 
 
+OWN_ROW = {"name": "watts", "unit": "W", "feed": "a", "labels": {"host": "{device}"}}
+PAGE = {"type": "prometheus", "url": "http://127.0.0.1:1"}
+
+
+@pytest.mark.parametrize(
+    "table",
+    [
+        PAGE | {"token_env": "TOKEN_{device}"},
+        PAGE | {"metrics": [{"name": "watts", "unit": "W", "device": "{device}"}]},
+        PAGE | {"metrics": [OWN_ROW, {"name": "rack_watts", "unit": "W", "feed": "b"}]},
+        PAGE | {"metrics": [OWN_ROW], "preset": "ipmi-exporter"},
+        {"type": "command", "command": ["true"], "channels": {"a": {"device": "{device}"}}},
+        {"type": "command", "command": ["true"], "boundary": "gpu", "part": "{device}-gpu"},
+        {"type": "snmp", "host": "127.0.0.1", "username": "u", "auth_password_env": "{device}"},
+    ],
+)
+def test_devices_that_would_share_a_reading_are_refused(table):
+    with pytest.raises(InputError, match="its address must hold"):
+        AgentConfig(source=[table | {"devices": "n[1-2]"}]).build_sources()
+
+
 def test_a_node_name_stays_inside_the_default_spool_folder():
     assert spool_path(AgentConfig(node="../a")).name == "spool-..%2Fa"
