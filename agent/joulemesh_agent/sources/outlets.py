@@ -3,7 +3,7 @@
 from collections.abc import Callable, Container, Hashable
 from typing import TypeVar
 
-from joulemesh_agent.sources.base import Name, Roles, SourceConfig
+from joulemesh_agent.sources.base import Name, Roles, Sample, SourceConfig
 from joulemesh_agent.sources.planned import NoMeterError
 from joulemesh_proto.channels import POWER, Channel
 from joulemesh_proto.errors import InputError
@@ -16,6 +16,11 @@ METER = "pdu"
 """All PDUs form one meter, so that the outlets of a device that is fed by two of them add up."""
 OWN_USE_W = 50.0
 """The most that a PDU draws itself. Outlets that all read 0 under a larger total are unmetered."""
+
+
+def shows_metering(sample: Sample) -> bool:
+    """A feed may be off or on standby, but where nothing is above 0 nothing is metered."""
+    return any(value for c, value in sample.items() if c.quantity == POWER or c.meter == METER)
 
 
 class OutletMap:

@@ -4,7 +4,6 @@ import contextlib
 import re
 import time
 from collections.abc import Collection
-from typing import Any
 from urllib.parse import urlsplit
 
 import msgspec
@@ -15,7 +14,7 @@ from joulemesh_agent.sources.http import LOGIN_KEYS, Connection, Response
 from joulemesh_agent.sources.local_log import log_only
 from joulemesh_agent.sources.planned import NoMeterError
 from joulemesh_agent.sources.redfish.config import RedfishConfig
-from joulemesh_agent.sources.redfish.values import Document, at
+from joulemesh_agent.sources.redfish.values import Document, text
 from joulemesh_proto.errors import InputError
 
 ROOT = "/redfish/v1/"
@@ -57,10 +56,9 @@ class Client:
             self._busy.reset()
             self._refused.reset()
             self.now_s = response.now_s()
-            try:
-                return _decode(response.body, keys)
-            except (ValueError, msgspec.DecodeError, RecursionError):
-                raise DocumentError(f"{self.origin}{path} is no JSON object") from None
+            if (document := _decode(response.body, keys)) is None:
+                raise DocumentError(f"{self.origin}{path} is no JSON object")
+            return document
         kind = GoneError if response.status in (404, 410) else DocumentError
         advice = f"; it needs an account that may read it ({LOGIN_KEYS})"
         raise kind(
@@ -163,14 +161,14 @@ class Client:
                 self._connection.request("DELETE", session, headers)
 
 
-def _decode(body: bytes, keys: Collection[str]) -> Document:
-    properties = _PROPERTIES.decode(body.removeprefix(b"\xef\xbb\xbf"))
-    return {key: msgspec.json.decode(properties[key]) for key in keys if key in properties}
+def _decode(body: bytes, keys: Collection[str]) -> Document | None:
+    try:
+        properties = _PROPERTIES.decode(body.removeprefix(b"\xef\xbb\xbf"))
+        return {key: msgspec.json.decode(properties[key]) for key in keys if key in properties}
+    except (ValueError, msgspec.DecodeError, RecursionError):
+        return None
 
 
 def _lenient(response: Response, *pointer: str) -> str:
     """The text at `pointer` in a body that may be anything."""
-    found: Any = None
-    with contextlib.suppress(ValueError, msgspec.DecodeError, RecursionError):
-        found = at(_decode(response.body, pointer[:1]), *pointer)
-    return found if isinstance(found, str) else ""
+    return text(_decode(response.body, pointer[:1]), *pointer)

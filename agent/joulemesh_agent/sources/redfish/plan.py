@@ -8,7 +8,7 @@ import msgspec
 
 from joulemesh_agent.sources import planned
 from joulemesh_agent.sources.freshness import STALE, Freshness
-from joulemesh_agent.sources.outlets import METER
+from joulemesh_agent.sources.outlets import shows_metering
 from joulemesh_agent.sources.redfish import values
 from joulemesh_agent.sources.redfish.client import Client, DocumentError, GoneError
 from joulemesh_agent.sources.redfish.values import Document, Pointer
@@ -161,9 +161,7 @@ class Plan(planned.Plan):
                     idle.append(channel)
             elif count := values.reading(document, spot.pointer):
                 sample[channel] = count * spot.scale
-        # A feed may be off or on standby, but where nothing is above 0 nothing is metered.
-        metering = any(v for c, v in sample.items() if c.quantity == POWER or c.meter == METER)
-        if idle and (metering or self._witnessed(client)):
+        if idle and (shows_metering(sample) or self._witnessed(client)):
             sample.update(dict.fromkeys(idle, 0.0))
         return sample
 

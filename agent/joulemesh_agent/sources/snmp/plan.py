@@ -7,7 +7,7 @@ from typing import NamedTuple, Self
 import msgspec
 
 from joulemesh_agent.sources import planned
-from joulemesh_agent.sources.outlets import METER
+from joulemesh_agent.sources.outlets import shows_metering
 from joulemesh_agent.sources.snmp.client import Client, Value
 from joulemesh_agent.sources.snmp.config import Oid, dotted
 from joulemesh_proto.channels import ENERGY, POWER, Channel
@@ -102,9 +102,7 @@ class Plan(planned.Plan):
         spots = [spot for each in self._spots.values() for spot in each]
         answers = fetch(client, [*spots, *filter(None, [self.witness])], *self.premises)
         sample = {channel: _sum(channel, each, answers) for channel, each in self._spots.items()}
-        # A feed may be off or on standby, but where nothing is above 0 nothing is metered.
-        metering = any(v for c, v in sample.items() if c.quantity == POWER or c.meter == METER)
-        if not (metering or (self.witness and self.witness.watts(answers))):
+        if not (shows_metering(sample) or (self.witness and self.witness.watts(answers))):
             sample = dict.fromkeys(sample)
         silent = [
             f"{client.address} has no reading for {channel.name}: {_seen(each, answers)}"
