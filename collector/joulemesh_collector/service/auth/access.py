@@ -1,7 +1,6 @@
 """Who a caller is and what it may do, whatever the transport, and whether a listener may start."""
 
 import hmac
-import logging
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
@@ -12,22 +11,16 @@ from joulemesh_collector.service.config import CollectorConfig
 from joulemesh_proto import nodeset, transport
 from joulemesh_proto.errors import InputError, JoulemeshError
 
-log = logging.getLogger(__name__)
-
 Action = Literal["read", "mark", "import", "dismiss", "stream"]
 
-_ALLOWED: dict[Role, tuple[Action, ...]] = {
-    "viewer": ("read",),
-    "operator": ("read", "mark", "import", "dismiss"),
-    "agent": ("stream",),
+_RIGHTS: dict[Action, tuple[str, tuple[Role, ...]]] = {
+    "read": ("read runs", ("viewer", "operator")),
+    "mark": ("mark runs", ("operator",)),
+    "import": ("import runs", ("operator",)),
+    "dismiss": ("dismiss agents", ("operator",)),
+    "stream": ("stream a node's readings", ("agent",)),
 }
-_WORDS: dict[Action, str] = {
-    "read": "read runs; that takes a viewer or an operator",
-    "mark": "mark runs; that takes an operator",
-    "import": "import runs; that takes an operator",
-    "dismiss": "dismiss agents; that takes an operator",
-    "stream": "stream a node's readings; that takes an agent",
-}
+"""Each action in words, and the roles that it is open to."""
 _INDEX_DIGITS = 16
 
 
@@ -50,13 +43,12 @@ class Identity:
     """The agent names that it may use. None: any."""
 
     def may(self, action: Action) -> bool:
-        return self.role is None or action in _ALLOWED[self.role]
+        return self.role is None or self.role in _RIGHTS[action][1]
 
     def require(self, action: Action) -> None:
         if not self.may(action):
-            raise DeniedError(
-                f"{self.name!r} has the role {self.role}, which may not {_WORDS[action]}"
-            )
+            words = f"{_RIGHTS[action][0]}; that takes {who_may(action)}"
+            raise DeniedError(f"{self.name!r} has the role {self.role}, which may not {words}")
 
 
 ANYBODY = Identity("anybody", None)
@@ -80,12 +72,20 @@ class Directory:
             if name and self._named.setdefault(name, identity) is not identity:
                 raise InputError(f"two identities have the common name {name!r}")
 
-    def by_token(self, token: str) -> Identity | None:
-        return self._find("token", token.encode(errors="replace"))
-
-    def by_certificate(self, der: bytes) -> Identity | None:
-        found = self._find("certificate", der)
-        return found or (self._named.get(_common_name(der)) if self._named else None)
+    def identify(self, authorization: str | None, certificate: bytes | None) -> Identity:
+        if authorization:
+            scheme, _, token = authorization.strip().partition(" ")
+            found = self._find("token", token.strip().encode(errors="replace"))
+            if found and scheme.lower() == "bearer":
+                return found
+            raise UnauthenticatedError("the token is unknown or revoked")
+        if certificate:
+            if found := self._find("certificate", certificate):
+                return found
+            if self._named and (found := self._named.get(_common_name(certificate))):
+                return found
+            raise UnauthenticatedError("the client certificate is unknown or revoked")
+        raise UnauthenticatedError("it needs a token, and none was given")
 
     def _find(self, kind: str, secret: bytes) -> Identity | None:
         # The index is of the hash, so its timing tells nothing that leads to a token.
@@ -108,22 +108,16 @@ class Access:
 
     def identify(self, authorization: str | None, certificate: bytes | None = None) -> Identity:
         """From an Authorization header, or else the DER of a certificate that TLS has verified."""
-        if (directory := self.current()) is None:
-            return ANYBODY
-        if authorization:
-            scheme, _, token = authorization.strip().partition(" ")
-            if scheme.lower() == "bearer" and (found := directory.by_token(token.strip())):
-                return found
-            raise UnauthenticatedError("the token is unknown or revoked")
-        if certificate:
-            if found := directory.by_certificate(certificate):
-                return found
-            raise UnauthenticatedError("the client certificate is unknown or revoked")
-        raise UnauthenticatedError("it needs a token, and none was given")
+        directory = self.current()
+        return ANYBODY if directory is None else directory.identify(authorization, certificate)
 
     def current(self) -> Directory | None:
         """A new object whenever the file has changed."""
         return self._followed.current() if self._followed else None
+
+
+def who_may(action: Action) -> str:
+    return " or ".join(f"{'a' if role == 'viewer' else 'an'} {role}" for role in _RIGHTS[action][1])
 
 
 def check_listener(address: str, config: CollectorConfig) -> None:

@@ -147,20 +147,19 @@ class Gate(grpc.aio.ServerInterceptor):
                 self._calls.add(call)
                 check = self._check_of(method, call.identity, context)
                 if check and method == _STREAM:
-                    request = _checked(request, check, call)
+                    request = _checked(request, check)
                 elif check:
                     await check(request)
                 return await _answer(behaviour(request, context), context)
         except JoulemeshError as error:
-            call.refusal = error
+            refusal = error
         except TimeoutError:
             if call.refusal is None:
                 raise
+            refusal = call.refusal
         finally:
+            # Before anything more is awaited, since a finished limit cannot be set again.
             self._calls.discard(call)
-            # From here on, nothing may set the finished limit again.
-            refusal, call.refusal = call.refusal, JoulemeshError()
-        assert refusal is not None
         return await self._refuse(method, refusal, context)
 
     def _check_of(self, method: str, identity: Identity, context: Context) -> _Check | None:
@@ -225,13 +224,7 @@ async def _answer(result: Any, context: Context) -> Any:
     return None
 
 
-async def _checked(requests: AsyncIterator[Any], check: _Check, call: _Call) -> AsyncIterator[Any]:
+async def _checked(requests: AsyncIterator[Any], check: _Check) -> AsyncIterator[Any]:
     async for request in requests:
-        try:
-            await check(request)
-        except DeniedError as error:
-            call.end(error)
-        if call.refusal is not None:
-            # The call is being cancelled. An error here would pass for one of the stream's own.
-            await asyncio.Future()
+        await check(request)
         yield request

@@ -5,17 +5,12 @@ from typing import Any
 
 import msgspec
 
+from joulemesh_collector.service.auth.access import who_may
 from joulemesh_collector.service.http.operations import DOCUMENTS, Operation
 from joulemesh_collector.service.http.shapes import Refusal
 from joulemesh_proto import __version__
 
 _REFERENCE = "#/components/schemas/{name}"
-_ROLES = {
-    None: "anybody",
-    "read": "a viewer or an operator",
-    "mark": "an operator",
-    "dismiss": "an operator",
-}
 _RUN = {
     "name": "run",
     "in": "path",
@@ -38,7 +33,7 @@ def description(operations: Sequence[Operation]) -> bytes:
         described: dict[str, Any] = {
             "operationId": each.endpoint.__name__,
             "summary": each.summary,
-            "description": f"For {_ROLES[each.action]}.",
+            "description": f"For {who_may(each.action) if each.action else 'anybody'}.",
             "parameters": [_RUN] * ("{run}" in each.path) + _parameters(each.query),
             "security": [{"token": []}, {"certificate": []}] if each.action else [],
             "responses": {
