@@ -81,4 +81,5 @@ def _here(request: runs_pb2.PreflightRequest, config: Path | None) -> Preflight:
         finally:
             measurement.stop({})
         with closing(open_store(Path(folder))) as store:
-            return preflight.of_run(store, measurement.run_id, request.duration_s)
+            run = runs_pb2.GetReportRequest(runs=[measurement.run_id])
+            return preflight.of_window(store, run, 0, request.duration_s)

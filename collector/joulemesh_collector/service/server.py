@@ -28,7 +28,7 @@ from joulemesh_collector.service.jobs.retaining import retain
 from joulemesh_collector.service.jobs.settling import settle_runs
 from joulemesh_collector.service.jobs.upkeep import keep_up
 from joulemesh_collector.service.listening import explained, listening
-from joulemesh_collector.store import Location, open_store
+from joulemesh_collector.store import Location
 from joulemesh_collector.store.ownership import serving
 from joulemesh_proto import transport
 from joulemesh_proto.v1 import ingest_pb2_grpc, live_pb2_grpc, peers_pb2_grpc, runs_pb2_grpc
@@ -51,10 +51,10 @@ async def running_collector(config: CollectorConfig, location: Location) -> Asyn
     system = load_system(Path(config.system).expanduser()) if config.system else System()
     system = factors.of_site(system)
     async with AsyncExitStack() as stack:
-        writing = stack.enter_context(closing(StoreThread(open_store(location), "ingest")))
+        writing = stack.enter_context(closing(StoreThread(location, "ingest")))
         if isinstance(location, Path):
             stack.enter_context(serving(location))
-        marking = stack.enter_context(closing(StoreThread(open_store(location), "runs")))
+        marking = stack.enter_context(closing(StoreThread(location, "runs")))
         line = Line(marking.store)
         marking.store.set_system(system.to_json())
         if config.influxdb:
@@ -66,14 +66,11 @@ async def running_collector(config: CollectorConfig, location: Location) -> Asyn
         ingest = IngestService(writing, line)
         noting = marking
         if config.peers:  # Storing a tie must not hold up a run's edge.
-            noting = stack.enter_context(closing(StoreThread(open_store(location), "ties")))
+            noting = stack.enter_context(closing(StoreThread(location, "ties")))
         peers = Peers(config, noting, line, ingest.flush)
-        runs = stack.enter_context(
-            closing(RunService(location, marking, line, peers.flush, system))
-        )
+        runs = stack.enter_context(closing(RunService(marking, line, peers.flush, system)))
         cursor = config.influxdb.cursor_file(location) if config.influxdb else None
-        monitor = Monitor(location, system, cursor, line, marking, ingest.intake, ingest.hurry)
-        stack.callback(monitor.close)
+        monitor = stack.enter_context(closing(Monitor(system, cursor, line, marking, ingest)))
         checks = health.aio.HealthServicer()
         ingest_pb2_grpc.add_IngestServiceServicer_to_server(ingest, server)
         runs_pb2_grpc.add_RunServiceServicer_to_server(runs, server)
@@ -90,14 +87,13 @@ async def running_collector(config: CollectorConfig, location: Location) -> Asyn
         everywhere = host in ("0.0.0.0", "::")
         monitor.address = transport.join_address(socket.gethostname() if everywhere else host, port)
         await server.start()
-        stack.push_async_callback(ingest.drain)
+        stack.push_async_callback(ingest.writer.settle)
         stack.push_async_callback(server.stop, _GRACE_S)
         stack.callback(ingest.end_streams)
         stack.push_async_callback(checks.enter_graceful_shutdown)
         wall = repeat(lambda: marking.call(line.note_wall, marking.store), 1.0, "noting the time")
         jobs = [gate.watch(), wall, peers.run()]
-        jobs += keep_up(config, location, marking), retain(config, location, marking, line)
-        jobs.append(settle_runs(location, marking, line))
+        jobs += keep_up(config, marking), retain(config, marking, line), settle_runs(marking, line)
         if config.influxdb:
             jobs.append(mirroring.keep_mirroring(config.influxdb, system, location))
         await stack.enter_async_context(in_background(*jobs))

@@ -267,9 +267,9 @@ def test_a_collector_stores_results_that_nobody_asked_for(site, tmp_path):
     old, recent = site.add(), site.add(110, 190)
 
     async def serve():
-        with closing(StoreThread(open_store(tmp_path / "store"), "runs")) as thread:
+        with closing(StoreThread(tmp_path / "store", "runs")) as thread:
             line = Line(site.store, HandClock(1050))
-            async with in_background(settle_runs(tmp_path / "store", thread, line, 0.01)):
+            async with in_background(settle_runs(thread, line, 0.01)):
                 while site.store.result(old) is None:
                     await asyncio.sleep(0.05)
 

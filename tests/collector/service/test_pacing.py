@@ -10,7 +10,6 @@ import pytest
 
 from joulemesh_collector.service.grpc import acks, admission
 from joulemesh_collector.service.grpc.writer import StoreThread
-from joulemesh_collector.store import open_store
 from joulemesh_proto import bursts
 from joulemesh_proto.v1 import ingest_pb2
 from peers.builders import wire
@@ -130,7 +129,7 @@ def test_a_crowd_that_comes_one_by_one_is_opened_in_few_writes(tmp_path, monkeyp
     for name in "_CROWD_S", "_QUIET_S":
         monkeypatch.setattr(admission, name, 1e4)
     monkeypatch.setattr(admission, "_CROWD", 2)
-    thread, groups = StoreThread(open_store(tmp_path), "store"), []
+    thread, groups = StoreThread(tmp_path, "store"), []
     open_streams = thread.store.open_streams
     monkeypatch.setattr(
         thread.store, "open_streams", lambda each: groups.append(each) or open_streams(each)

@@ -10,8 +10,3 @@ from joulemesh_proto.v1.runs_pb2 import GetReportRequest
 def of_window(store: Store, request: GetReportRequest, now_ns: int, duration_s: float) -> Preflight:
     (recording,) = stored.recordings(store, request, now_ns)
     return check(recording.whole(), duration_s)
-
-
-def of_run(store: Store, run_id: str, duration_s: float) -> Preflight:
-    """From a closed run that has readings of its own."""
-    return of_window(store, GetReportRequest(runs=[run_id]), 0, duration_s)

@@ -2,7 +2,7 @@
 
 import copy
 import time
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 
 import msgspec
 
@@ -195,7 +195,7 @@ class RunBook:
     def node_clock(self, request: runs_pb2.GetNodeClockRequest) -> runs_pb2.GetNodeClockResponse:
         now_ns = self._line.now_ns()
         if request.run_id:
-            run, placer = load_run(self._store, self.find(request.run_id).id, now_ns)
+            run, placer = load_run(self._store, self._id(request.run_id), now_ns)
             span = log_phases.extent(run.performance)
         else:
             placer = Placer(self._store, now_ns=now_ns)
@@ -235,10 +235,10 @@ class RunBook:
         return self._add([*_on_line_of(start_ns, opening), *_on_line_of(end_ns, *closing)])
 
     def mark(self, request: runs_pb2.MarkRunRequest, at_ns: int) -> runs_pb2.RunInfo:
-        if request.HasField("phase"):
-            self._check_not_stopped(run := self.find(request.run))
-            return self._add([Mark(run_id=run.id, at_ns=at_ns, phase=request.phase)])
         run, phase = self.find(request.run), request.work.phase
+        if request.HasField("phase"):
+            self._check_not_stopped(run)
+            return self._add([Mark(run_id=run.id, at_ns=at_ns, phase=request.phase)])
         if phase and phase not in (known := [each.name for each in run.phases]):
             raise InputError(f"the run {run.name!r} has no phase {phase!r}, only {known}")
         return self._add([Mark(run_id=run.id, at_ns=at_ns, work=request.work)])
@@ -345,8 +345,7 @@ class RunBook:
         self._line.note_wall(self._store)
         return at_wall_time(self._store, wall_ns, self._line.epoch.id)
 
-    def _add(self, new: Iterable[Mark]) -> runs_pb2.RunInfo:
-        new = list(new)
+    def _add(self, new: Sequence[Mark]) -> runs_pb2.RunInfo:
         for mark in new:
             marks.check_mark(mark)
             mark.epoch = mark.epoch or self._line.epoch.id

@@ -44,7 +44,7 @@ def infos(book: RunBook, runs: Iterable[RunEntry], request: ListRunsRequest) -> 
     """Of those on the request's page."""
     if request.by_energy:
         runs = sorted(runs, key=lambda run: (run.attributed_j is None, -(run.attributed_j or 0)))
-    found = filter(None, (_info(book, run) for run in runs))
+    found = filter(None, (info(book, run) for run in runs))
     return list(islice(found, request.limit or None))
 
 
@@ -53,7 +53,7 @@ def ranked(runs: list[RunInfo], request: ListRunsRequest) -> list[RunInfo]:
     return sorted(runs, key=lambda run: request.by_energy and not run.energy.HasField("total_j"))
 
 
-def _info(book: RunBook, run: RunEntry) -> RunInfo | None:
+def info(book: RunBook, run: RunEntry) -> RunInfo | None:
     try:
         return book.info(run.id)
     except UnknownRunError:
@@ -122,7 +122,7 @@ def has_dates(store: Store, book: RunBook, asked: RunSelection) -> Callable[[Run
                 return False
             if since_ns <= earliest_ns and latest_ns < until_ns:
                 return True
-        info = _info(book, run)
-        return info is not None and since_ns <= info.start_ns < until_ns
+        exact = info(book, run)
+        return exact is not None and since_ns <= exact.start_ns < until_ns
 
     return fits

@@ -2,6 +2,7 @@
 
 import threading
 from collections import deque
+from copy import copy
 
 from joulemesh_collector.store.interface import Delivery, Store, StoreError
 from joulemesh_proto.layouts import STAMP_LIMIT_NS
@@ -66,8 +67,7 @@ class StoreSink:
             batch.sequence = number
         shift = len(batches) - cursor
         for batch in self._waiting:
-            batches.append(renumbered := ingest_pb2.Batch())
-            renumbered.CopyFrom(batch)
+            batches.append(renumbered := copy(batch))
             renumbered.sequence += shift
         target.append(_deliveries(target.open_stream(self._origin).key, layouts, batches))
 

@@ -41,7 +41,6 @@ class Session:
         self.devices: set[str] = set()
         self.outbox: asyncio.Queue[ingest_pb2.StreamResponse | Exception | None] = asyncio.Queue()
         self._stream = stream.key
-        self._agent = stream.origin.agent
         self._catalog = catalog
         self._heard = asyncio.Event()
         self._ended = False
@@ -129,7 +128,7 @@ class Session:
             await self._check(batch)
         except (CodecError, InputError) as error:
             # Refusing it for ever would block all that follows it in the agent's spool.
-            log.warning("batch %d of %r is refused: %s", batch.sequence, self._agent, error)
+            log.warning("batch %d of %r is refused: %s", batch.sequence, self.origin.agent, error)
             reason = f"the collector refused them ({error})"
             tombstone = ingest_pb2.Tombstone(first_sequence=batch.sequence, reason=reason)
             batch = ingest_pb2.Batch(sequence=batch.sequence, tombstone=tombstone)
@@ -169,9 +168,8 @@ class IngestService(ingest_pb2_grpc.IngestServiceServicer):
     def __init__(self, thread: StoreThread, line: Line) -> None:
         self._thread = thread
         self._line = line
-        self._sessions: set[Session] = set()
-        self._writer = GroupWriter(thread, self._sessions)
-        self.intake = self._writer.intake
+        self.sessions: set[Session] = set()
+        self.writer = GroupWriter(thread, self.sessions)
         self._names = Names()
         self._lobby = Lobby()
         self._opener = GroupOpener(thread)
@@ -181,23 +179,19 @@ class IngestService(ingest_pb2_grpc.IngestServiceServicer):
     def end_streams(self) -> None:
         """Streams never end by themselves, and both ends' gRPC is noisy about cancelled ones."""
         self._stopping = True
-        for session in self._sessions:
+        for session in self.sessions:
             session.end(_STOPPING)
-
-    async def drain(self) -> None:
-        """Finish storing what has arrived."""
-        await self._writer.drain()
 
     def flush(self, devices: Iterable[str]) -> None:
         """Ask the agents that read any of `devices` to read, exchange clocks and deliver now."""
         wanted = set(devices)
-        for session in self._sessions:
+        for session in self.sessions:
             if not session.devices.isdisjoint(wanted):
                 session.flush()
 
     def hurry(self) -> None:
         """Ask every agent here to deliver what it has read."""
-        for session in self._sessions:
+        for session in self.sessions:
             if not session.origin.run_id:
                 session.flush(deliver_only=True)
 
@@ -217,20 +211,20 @@ class IngestService(ingest_pb2_grpc.IngestServiceServicer):
         if older := self._newest.get(spool):
             # Or each could define a layout that the other does not know of.
             older.end(_REPLACED)
-            await self._writer.settle()
+            await self.writer.settle()
         (stream, known_layouts), cursors = await self._opener.open(hello)
         if _identity(stream.origin) != spool:
             raise InputError("that spool id belongs to another agent or run")
         welcome = ingest_pb2.Welcome(
             store_id=store.id, cursor=stream.cursor, credit=CREDIT, earlier_cursors=cursors
         )
-        session = Session(stream, layouts.Catalog(known_layouts), self._writer, self._line)
+        session = Session(stream, layouts.Catalog(known_layouts), self.writer, self._line)
         if older := self._newest.get(spool):
             older.end(_REPLACED)
         self._newest[spool] = session
         try:
             if hello.recording and not origin.run_id:
-                session.pace_acks(self._sessions)
+                session.pace_acks(self.sessions)
                 await self._names.claim(session, hello)
             await context.write(ingest_pb2.StreamResponse(welcome=welcome))
             await self._converse(session, requests, context)
@@ -249,7 +243,7 @@ class IngestService(ingest_pb2_grpc.IngestServiceServicer):
         if self._stopping:
             raise JoulemeshError(_STOPPING)
         receiving = asyncio.create_task(session.receive(requests, self._lobby))
-        self._sessions.add(session)
+        self.sessions.add(session)
         try:
             while (reply := await session.outbox.get()) is not None:
                 if isinstance(reply, Exception):
@@ -258,5 +252,5 @@ class IngestService(ingest_pb2_grpc.IngestServiceServicer):
                     reply.pong.exchange.answered_ns = self._line.now_ns()
                 await context.write(reply)
         finally:
-            self._sessions.discard(session)
+            self.sessions.discard(session)
             receiving.cancel()

@@ -1,10 +1,13 @@
 """Lets one recording agent at a time use a name, without locking out its own next start."""
 
 import logging
-from typing import Protocol
+from typing import TYPE_CHECKING
 
 from joulemesh_proto.errors import JoulemeshError
 from joulemesh_proto.v1 import ingest_pb2
+
+if TYPE_CHECKING:
+    from joulemesh_collector.service.grpc.ingest import Session
 
 log = logging.getLogger(__name__)
 
@@ -15,21 +18,13 @@ class NameTakenError(JoulemeshError):
     """Another agent is live under that name."""
 
 
-class Holder(Protocol):
-    origin: ingest_pb2.Origin
-
-    async def answers(self, timeout_s: float) -> bool: ...
-
-    def end(self, reason: str) -> None: ...
-
-
 class Names:
     def __init__(self) -> None:
-        self._holders: dict[str, Holder] = {}
+        self._holders: dict[str, Session] = {}
         self._refused: dict[str, str] = {}
         """The spool that was last refused each name, so that its retries are not logged."""
 
-    async def claim(self, session: Holder, hello: ingest_pb2.Hello) -> None:
+    async def claim(self, session: "Session", hello: ingest_pb2.Hello) -> None:
         """Take the name from a stream that is the agent's own or is dead; else raise."""
         name, spool_id = hello.origin.agent, hello.origin.spool_id
         own = {spool_id, *hello.earlier_spool_ids}
@@ -46,7 +41,7 @@ class Names:
             self.release(holder)
         self._holders[name] = session
 
-    def release(self, session: Holder) -> None:
+    def release(self, session: "Session") -> None:
         if self._holders.get(name := session.origin.agent) is session:
             del self._holders[name]
             self._refused.pop(name, None)

@@ -8,7 +8,7 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from queue import SimpleQueue
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import grpc
 
@@ -25,7 +25,6 @@ from joulemesh_proto.v1 import ingest_pb2, peers_pb2, peers_pb2_grpc
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Context = grpc.aio.ServicerContext[Any, Any]
 
 _PINGS = 8
 _TIE_EVERY_S = 10.0
@@ -128,9 +127,7 @@ class Peers(peers_pb2_grpc.PeerServiceServicer):
                 peer.close()
             self._threads.shutdown(wait=False, cancel_futures=True)
 
-    async def Relay(
-        self, request: peers_pb2.RelayRequest, context: Context
-    ) -> peers_pb2.RelayResponse:
+    async def Relay(self, request: peers_pb2.RelayRequest, _: object) -> peers_pb2.RelayResponse:
         self._flush_here(request.devices)
         # The run may be on the line of a third collector.
         for peer in self._peers:
@@ -138,7 +135,7 @@ class Peers(peers_pb2_grpc.PeerServiceServicer):
         return peers_pb2.RelayResponse()
 
     async def Tie(
-        self, request_iterator: AsyncIterator[peers_pb2.TieRequest], context: Context
+        self, request_iterator: AsyncIterator[peers_pb2.TieRequest], _: object
     ) -> AsyncIterator[peers_pb2.TieResponse]:
         async for request in request_iterator:
             now_ns = self._line.now_ns()

@@ -6,8 +6,6 @@ from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from functools import partial
 from typing import Any
 
-import grpc
-
 from joulemesh_collector.model.marks import check_mark
 from joulemesh_collector.model.membership import membership
 from joulemesh_collector.model.system import System, system_from_json
@@ -19,11 +17,8 @@ from joulemesh_collector.pipeline.usage import query as usage
 from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.jobs import answers
 from joulemesh_collector.service.jobs.workers import Workers
-from joulemesh_collector.store import Location
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import marks_pb2, runs_pb2, runs_pb2_grpc
-
-Context = grpc.aio.ServicerContext[Any, Any]
 
 _POLL_S = 0.1
 _ASK_AGAIN_S = 2.0
@@ -32,7 +27,7 @@ _ASK_AGAIN_S = 2.0
 def _rpc(handle: Callable[[Any, Any], Awaitable[object]], response: type, field: str) -> Any:
     """A gRPC method whose `response` has one `field`, which `handle` gives."""
 
-    async def method(service: "RunService", request: object, _context: Context) -> object:
+    async def method(service: "RunService", request: object, _: object) -> object:
         return response(**{field: await handle(service, request)})
 
     return method
@@ -43,7 +38,6 @@ class RunService(runs_pb2_grpc.RunServiceServicer):
 
     def __init__(
         self,
-        location: Location,
         thread: StoreThread,
         line: Line,
         flush: Callable[[Iterable[str]], None],
@@ -52,10 +46,10 @@ class RunService(runs_pb2_grpc.RunServiceServicer):
         self._line, self._flush, self._system = line, flush, system
         self._call, self._store = thread.call, thread.store
         self._book = RunBook(thread.store, line)
-        self._workers = Workers(location, 2)
-        self._quick = Workers(location)
+        self._workers = Workers(thread.location, 2)
+        self._quick = Workers(thread.location)
         """For what must not wait for a large report."""
-        self._slow = Workers(location)
+        self._slow = Workers(thread.location)
         """For what no report must wait for."""
 
     def close(self) -> None:
@@ -125,7 +119,7 @@ class RunService(runs_pb2_grpc.RunServiceServicer):
     Calibrate = _rpc(_calibration_json, runs_pb2.CalibrateResponse, "calibration_json")
 
     async def AddMarks(
-        self, request: runs_pb2.AddMarksRequest, _: Context
+        self, request: runs_pb2.AddMarksRequest, _: object
     ) -> runs_pb2.AddMarksResponse:
         response = runs_pb2.AddMarksResponse(now_ns=self._line.now_ns(), epoch=self._line.epoch.id)
         if request.read:
@@ -137,26 +131,26 @@ class RunService(runs_pb2_grpc.RunServiceServicer):
         return response
 
     async def GetNodeClock(
-        self, request: runs_pb2.GetNodeClockRequest, _: Context
+        self, request: runs_pb2.GetNodeClockRequest, _: object
     ) -> runs_pb2.GetNodeClockResponse:
         return await self._call(self._book.node_clock, request)
 
     async def ListRuns(
-        self, request: runs_pb2.ListRunsRequest, _: Context
+        self, request: runs_pb2.ListRunsRequest, _: object
     ) -> runs_pb2.ListRunsResponse:
         runs = await self._call(selection.page, self._store, self._book, request)
         runs = await self.with_totals(runs) if request.energy else runs
         return runs_pb2.ListRunsResponse(runs=selection.ranked(runs, request), selected=True)
 
     async def GetReport(
-        self, request: runs_pb2.GetReportRequest, _: Context
+        self, request: runs_pb2.GetReportRequest, _: object
     ) -> runs_pb2.GetReportResponse:
         return runs_pb2.GetReportResponse(
             report_json=await self.report_json(request), windowed=requested.has_window(request)
         )
 
     async def GetBundles(
-        self, request: runs_pb2.GetBundlesRequest, _: Context
+        self, request: runs_pb2.GetBundlesRequest, _: object
     ) -> AsyncIterator[runs_pb2.GetBundlesResponse]:
         windowed = requested.has_window(request.runs)
         asked, now_ns = await self._delivered(request.runs)

@@ -1,12 +1,14 @@
 """The one thread that writes what agents deliver, many streams' batches to a commit."""
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Sized
 from concurrent.futures import ThreadPoolExecutor
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
-from joulemesh_collector.store.interface import Delivery, Store
+from joulemesh_collector.store import Location, open_store
+from joulemesh_collector.store.interface import Delivery
 
 T = TypeVar("T")
 
@@ -14,18 +16,11 @@ _REST_PER_STREAM_S = 2.5e-4
 _LONGEST_REST_S = 0.5
 
 
-class Intake(NamedTuple):
-    streams: int
-    failed_writes: int
-    last_failure_s: float | None
-    """On the monotonic clock."""
-
-
 class StoreThread:
     """A store that coroutines can use without holding up the event loop."""
 
-    def __init__(self, store: Store, name: str) -> None:
-        self.store = store
+    def __init__(self, location: Location, name: str) -> None:
+        self.location, self.store = location, open_store(location)
         self._thread = ThreadPoolExecutor(1, name)
 
     def call(self, function: Callable[..., T], *arguments: object) -> "asyncio.Future[T]":
@@ -43,17 +38,15 @@ class GroupWriter:
     so that a few agents or an import do not wait for company that will not come.
     """
 
-    def __init__(self, thread: StoreThread, streams: Sized = ()) -> None:
+    def __init__(self, thread: StoreThread, streams: Sized) -> None:
         self._thread = thread
         self._streams = streams
         self._rested_s = 0.0
-        self._failures = 0
-        self._failed_s: float | None = None
+        self.failures = 0
+        self.failed_s = -math.inf
+        """When the last failure was, on the monotonic clock."""
         self._waiting: list[tuple[list[Delivery], Callable[[Exception | None], None]]] = []
         self._committing: asyncio.Task[None] | None = None
-
-    def intake(self) -> Intake:
-        return Intake(len(self._streams), self._failures, self._failed_s)
 
     def submit(self, deliveries: list[Delivery], done: Callable[[Exception | None], None]) -> None:
         """`done` gets None once they are durable, or else the error."""
@@ -68,10 +61,6 @@ class GroupWriter:
             self.submit([], lambda _: settled.set())
             await settled.wait()
 
-    async def drain(self) -> None:
-        if self._committing is not None:
-            await self._committing
-
     async def _commit(self) -> None:
         while self._waiting:
             await asyncio.sleep(self._rested_s - time.monotonic())
@@ -85,7 +74,7 @@ class GroupWriter:
             except Exception as error:
                 # What came behind a failed commit must not be stored ahead of its resend.
                 failure, group, self._waiting = error, group + self._waiting, []
-                self._failures, self._failed_s = self._failures + 1, time.monotonic()
+                self.failures, self.failed_s = self.failures + 1, time.monotonic()
             for _, done in group:
                 done(failure)
         self._committing = None

@@ -5,7 +5,6 @@ import hashlib
 import re
 from importlib.resources import files
 
-from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
@@ -36,11 +35,6 @@ def page_routes() -> list[Route]:
     ]
 
 
-def fixed_route(
-    path: str, content: str | bytes, media_type: str, policy: str | None = None
-) -> Route:
-    async def answer(_: Request) -> Response:
-        headers = {"content-security-policy": policy} if policy else None
-        return Response(content, headers=headers, media_type=media_type)
-
-    return Route(path, answer)
+def fixed_route(path: str, content: str | bytes, media_type: str, policy: str = "") -> Route:
+    headers = {"content-security-policy": policy} if policy else None
+    return Route(path, Response(content, 200, headers, media_type), methods=["GET"])

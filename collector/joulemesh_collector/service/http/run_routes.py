@@ -26,7 +26,7 @@ from joulemesh_collector.service.http import documents, shapes
 from joulemesh_collector.service.http.operations import ATTACHMENT, Operation
 from joulemesh_collector.service.http.run_table import RunTables
 from joulemesh_collector.service.jobs.workers import Workers
-from joulemesh_collector.store import Location, open_store
+from joulemesh_collector.store import Location
 from joulemesh_proto import nodeset
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1 import marks_pb2, runs_pb2
@@ -41,10 +41,10 @@ class RunRoutes:
         self, runs: RunService, users: local_users.LocalUsers | None, location: Location, line: Line
     ) -> None:
         self._runs, self._users, self._workers = runs, users, Workers(location)
-        self._thread = thread = StoreThread(open_store(location), "browsing")
+        self._thread = thread = StoreThread(location, "browsing")
         self._book = RunBook(thread.store, line)
         self._search = Search(thread.store, self._book)
-        self._tables = RunTables(location, thread, line, self._search)
+        self._tables = RunTables(thread, line, self._search)
 
     def close(self) -> None:
         self._tables.close()

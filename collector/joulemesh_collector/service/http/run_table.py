@@ -12,13 +12,13 @@ import msgspec
 from joulemesh_collector.model.live import Headline, RunRow, RunTable
 from joulemesh_collector.model.run import iso_time
 from joulemesh_collector.pipeline.clocks.timebase import Line
-from joulemesh_collector.pipeline.runs.run_registry import RunBook, UnknownRunError, load_run
+from joulemesh_collector.pipeline.runs import selection
+from joulemesh_collector.pipeline.runs.run_registry import RunBook, load_run
 from joulemesh_collector.pipeline.runs.search import Search
 from joulemesh_collector.render.runs import duration_s
 from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.http.shapes import TableQuery
 from joulemesh_collector.service.jobs.workers import Workers
-from joulemesh_collector.store import Location
 from joulemesh_collector.store.interface import RunEntry, Store
 from joulemesh_proto import nodeset
 from joulemesh_proto.errors import JoulemeshError
@@ -45,9 +45,9 @@ class _Kept(NamedTuple):
 
 
 class RunTables:
-    def __init__(self, location: Location, thread: StoreThread, line: Line, search: Search) -> None:
+    def __init__(self, thread: StoreThread, line: Line, search: Search) -> None:
         self._thread, self._line, self._search = thread, line, search
-        self._book, self._workers = RunBook(thread.store, line), Workers(location, nice=True)
+        self._book, self._workers = RunBook(thread.store, line), Workers(thread.location, nice=True)
         self._kept: dict[str, _Kept] = {}
         self._making: asyncio.Task[None] | None = None
 
@@ -68,9 +68,8 @@ class RunTables:
 
     def _find(self, query: TableQuery, asked: RunSelection) -> list[RunEntry]:
         in_order = query.sort == "start" and not query.reverse
-        return list(
-            islice(self._search.runs(query.q, asked), query.limit + 1 if in_order else None)
-        )
+        found = self._search.runs(query.q, asked)
+        return list(islice(found, query.limit + 1) if in_order else found)
 
     def _table(self, runs: list[RunEntry], query: TableQuery) -> tuple[RunTable, list[RunEntry]]:
         """With the runs whose headlines are to be made, the most urgent first."""
@@ -112,17 +111,12 @@ class RunTables:
 
     def _current(self, run: RunEntry) -> _Kept | None:
         kept = self._kept.get(run.id)
-        return (
-            kept
-            if kept and kept.end_ns == run.end_ns and run.attributed_j in kept.totals_j
-            else None
-        )
+        holds = kept and kept.end_ns == run.end_ns and run.attributed_j in kept.totals_j
+        return kept if holds else None
 
     def _row(self, run: RunEntry) -> RunRow | None:
-        try:
-            info = self._book.info(run.id)
-        except UnknownRunError:
-            return None  # It was deleted just now.
+        if (info := selection.info(self._book, run)) is None:
+            return None
         kept, seconds = self._current(run), duration_s(info)
         return RunRow(
             id=info.id,

@@ -3,18 +3,17 @@
 import asyncio
 import logging
 import time
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, NamedTuple
 
-import grpc
 import msgspec
 
 from joulemesh_collector.model.live import AgentState, Live
 from joulemesh_collector.model.system import System
 from joulemesh_collector.pipeline.clocks.timebase import Line, LineTime
 from joulemesh_collector.pipeline.live import dismissals
-from joulemesh_collector.service.grpc.writer import Intake, StoreThread
+from joulemesh_collector.service.grpc.ingest import IngestService
+from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.jobs.workers import Workers
 from joulemesh_collector.store import Location, open_store
 from joulemesh_proto.errors import InputError, JoulemeshError, cause
@@ -61,21 +60,18 @@ class _Agents(msgspec.Struct):
 class Monitor(live_pb2_grpc.LiveServiceServicer):
     def __init__(
         self,
-        location: Location,
         system: System,
         mirror_cursor: Path | None,
         line: Line,
         thread: StoreThread,
-        intake: Callable[[], Intake],
-        hurry: Callable[[], None],
+        ingest: IngestService,
     ) -> None:
         self.address = ""
         """The collector's, once it is bound."""
-        self._setting = location, system, mirror_cursor
-        self._line, self._thread, self._intake = line, thread, intake
-        self._hurry = hurry
+        self._setting = thread.location, system, mirror_cursor
+        self._line, self._thread, self._ingest = line, thread, ingest
         self._watched_until_s = self._rest_until_s = 0.0
-        self._workers = Workers(location, nice=True)
+        self._workers = Workers(thread.location, nice=True)
         self._last: _Look | None = None
         self._looking: asyncio.Task[None] | None = None
         self._probing: asyncio.Task[bool] | None = None
@@ -115,16 +111,15 @@ class Monitor(live_pb2_grpc.LiveServiceServicer):
         self._rest_until_s = 0.0
 
     async def GetLive(
-        self, request: live_pb2.GetLiveRequest, context: grpc.aio.ServicerContext[Any, Any]
+        self, request: live_pb2.GetLiveRequest, _: object
     ) -> live_pb2.GetLiveResponse:
         return live_pb2.GetLiveResponse(live_json=await self.live_json())
 
     async def metrics(self) -> bytes:
-        look, intake, page = await self._recent(), self._intake(), Page()
-        page.gauge("collector_streams", "Streams that are open to this collector.", intake.streams)
-        page.counter(
-            "collector_failed_writes_total", "Commits that the store refused.", intake.failed_writes
-        )
+        look, page = await self._recent(), Page()
+        streams, failures = len(self._ingest.sessions), self._ingest.writer.failures
+        page.gauge("collector_streams", "Streams that are open to this collector.", streams)
+        page.counter("collector_failed_writes_total", "Commits that the store refused.", failures)
         page.gauge(
             "collector_state_ok",
             "1 if the cluster's metrics are on this page, and none failed to be worked out.",
@@ -138,15 +133,13 @@ class Monitor(live_pb2_grpc.LiveServiceServicer):
 
     async def unready(self) -> str | None:
         """Why it should be sent no work, in words that anyone may see."""
-        failed_s = self._intake().last_failure_s
-        if failed_s is not None and time.monotonic() - failed_s < _UNREADY_S:
+        if time.monotonic() - self._ingest.writer.failed_s < _UNREADY_S:
             return "a write to the store failed"
         # One at a time, as anyone may ask, and a store that hangs would gather them.
         if self._probing is None or self._probing.done():
             self._probing = asyncio.create_task(self._store_answers())
-        probing = self._probing
-        done, _ = await asyncio.wait([probing], timeout=_STORE_ANSWERS_S)
-        return None if done and probing.result() else "the store does not answer"
+        done, _ = await asyncio.wait([self._probing], timeout=_STORE_ANSWERS_S)
+        return None if done and done.pop().result() else "the store does not answer"
 
     async def _store_answers(self) -> bool:
         try:
@@ -173,8 +166,8 @@ class Monitor(live_pb2_grpc.LiveServiceServicer):
         return last if time.monotonic() < stale_s else None
 
     async def _look(self, hurry: bool) -> None:
-        if hurry and 0 < self._intake().streams <= _SMALL_STREAMS:
-            self._hurry()
+        if hurry and 0 < len(self._ingest.sessions) <= _SMALL_STREAMS:
+            self._ingest.hurry()
             await asyncio.sleep(_DELIVERY_S)
         began_s = time.monotonic()
         try:

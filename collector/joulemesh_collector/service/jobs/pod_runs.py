@@ -17,7 +17,7 @@ from joulemesh_collector.remote.kubernetes_lease import Lease
 from joulemesh_collector.service.grpc.runs import RunService
 from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.jobs.background import in_background, repeat
-from joulemesh_collector.store import Location, open_store
+from joulemesh_collector.store import Location
 from joulemesh_proto.errors import InputError, JoulemeshError
 from joulemesh_proto.kubernetes import RUN_ID_ANNOTATION
 from joulemesh_proto.kubernetes.api import Api
@@ -54,7 +54,7 @@ async def watching(
     flush: Flush,
 ) -> AsyncIterator[None]:
     with (
-        closing(StoreThread(open_store(location), "pods")) as thread,
+        closing(StoreThread(location, "pods")) as thread,
         closing(PodWatch(api, config.namespaces)) as watch,
     ):
         job = _Job(api, config, watch, thread, line)

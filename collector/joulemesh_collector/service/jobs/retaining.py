@@ -27,21 +27,19 @@ _PASS_S = 600.0
 _WARN_AGAIN_S = 3600.0
 
 
-async def retain(
-    config: CollectorConfig, location: Location, thread: StoreThread, line: Line
-) -> None:
+async def retain(config: CollectorConfig, thread: StoreThread, line: Line) -> None:
     """Runs until it is cancelled."""
     limits = Limits(
         config.retain_days, config.retain_gb, config.retain_open_days, config.reserve_gb
     )
     note, due_s, quiet_until_s = partial(note_size, thread.store, limits), 0.0, 0.0
     await asyncio.sleep(config.upkeep_s)
-    with closing(Workers(location)) as workers:
+    with closing(Workers(thread.location)) as workers:
         while True:
             try:
                 short, began_s = await thread.call(note, line.now_ns()), time.monotonic()
                 if (short or limits.days) and began_s >= due_s:
-                    done, warning = await workers.ask(_prune, limits, config, location)
+                    done, warning = await workers.ask(_prune, limits, config, thread.location)
                     await thread.call(partial(note, counts=not done), line.now_ns())
                     if done:
                         log.info("retention: %s", done)

@@ -10,7 +10,6 @@ from typing import TypeVar
 from joulemesh_collector.pipeline.clocks.timebase import Line
 from joulemesh_collector.service.grpc.writer import StoreThread
 from joulemesh_collector.service.jobs.workers import Workers
-from joulemesh_collector.store import Location
 from joulemesh_collector.store.interface import Store
 from joulemesh_proto.errors import JoulemeshError
 from joulemesh_proto.layouts import STAMP_LIMIT_NS
@@ -28,9 +27,7 @@ _OLDEST_NS = 400 * 86400 * 10**9
 _PAGES_CALL_S = 60.0
 
 
-async def settle_runs(
-    location: Location, thread: StoreThread, line: Line, every_s: float = 300.0
-) -> None:
+async def settle_runs(thread: StoreThread, line: Line, every_s: float = 300.0) -> None:
     """Runs until it is cancelled, and rests at least as long as it works."""
     waiting: list[str] = []
     seen, all_again_s = 0, 0.0
@@ -39,7 +36,7 @@ async def settle_runs(
         back_ns = _RECENT_NS
         if time.monotonic() >= all_again_s:
             seen, back_ns, all_again_s = 0, _OLDEST_NS, time.monotonic() + _ALL_AGAIN_S
-        with closing(Workers(location, nice=True)) as workers:
+        with closing(Workers(thread.location, nice=True)) as workers:
             try:
                 metered = await thread.call(thread.store.devices)
                 since_ns = line.now_ns() - back_ns if metered else None
