@@ -199,6 +199,21 @@ def test_an_agent_marks_only_runs_on_its_own_devices(keys, address):
         }
 
 
+def test_a_refusal_ends_a_stream_that_stays_open_and_nothing_behind_it_is_stored(keys, address):
+    hello = ingest_pb2.Hello(origin=wire.origin("stays open"))
+    sent = wire.layout(), wire.batch(1), wire.layout(2, "n2"), wire.batch(2, 2), wire.batch(3)
+    with keys.connect(address, "n1") as channel:
+        replies, requests = stream(channel, hello, *sent)
+        with pytest.raises(grpc.RpcError, match="may not write the device 'n2'") as caught:
+            list(replies)
+        requests.put(None)
+    assert caught.value.code().name == DENIED
+    # A stream of the same spool is acknowledged only behind whatever the first one left.
+    assert delivered(keys, address, "n1", wire.batch(1), spool_id="stays open") == [1]
+    with opened(keys.folder.parent / "data") as store:
+        assert store.cursors(["stays open"]) == {"stays open": 1}
+
+
 def test_a_refused_batch_is_taken_once_it_is_allowed(keys, address):
     keys.run("add", "n3", "--role", "agent")
     sent = wire.layout(1, "leaf1"), wire.batch(1)
