@@ -11,6 +11,7 @@ from joulemesh_collector.pipeline.query import stored
 from joulemesh_collector.pipeline.runs.run_registry import load_run
 from joulemesh_collector.render import phrases
 from joulemesh_collector.store import open_store
+from joulemesh_proto.v1.marks_pb2 import Mark
 from peers.builders.recordings import AgentLife, gpu, ns, power, recording, trace
 from peers.truth.tenants import END, Job, Site, crowded, true_j
 
@@ -127,6 +128,17 @@ def test_a_racks_own_losses_follow_its_trays(folder, rack_w, expected):
     both = {"nodes": ("n1", "n2")}
     jobs = Job("a", 0, 100, gpus=[0], **both), Job("b", 0, 100, gpus=[1, 2], **both)
     assert watts(site, *jobs) == expected
+
+
+def test_a_tray_that_a_job_gave_up_is_not_charged_as_its_racks_loss(folder):
+    site = Site(folder, {"name": "rack", "contains": "n[1-2]"})
+    site.node("n1")
+    site.node("n2")
+    AgentLife(folder, "rack").send({power(device="rack"): 4400}, -70, 170)
+    site.add(Job("a", 0, 100, nodes=("n1", "n2")))
+    folder.add_marks([Mark(run_id="a", at_ns=ns(80), nodes={"nodes": ["n1"], "held": False})])
+    energy = site.report("a").energy
+    assert (energy.total_j, energy.attributed_j) == pytest.approx((440_000, 2200 * (80 + 100)))
 
 
 def test_a_stated_share_holds_where_shares_leave_room(folder):

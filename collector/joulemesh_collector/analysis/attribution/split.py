@@ -307,7 +307,13 @@ def _less_contents(account: Account, contents: Sequence[Account], edges: Floats)
     if not contents:
         return joules
     own_j = joules[0] - sum(stretches.device_j(each, edges)[0] for each in contents)
-    return np.array([own_j, own_j * _measured_shares(joules)])
+    # A report has a node only while its run held it. Meanwhile the loss is taken as at other times.
+    part_time = (touched(edges, each.spans) for each in contents if each.spans != account.spans)
+    inside, seconds = touched(edges, account.spans), np.diff(edges)
+    known = np.all([inside, *part_time], axis=0)
+    usual_w = own_j[known].sum() / seconds[known].sum() if known.any() else 0.0
+    own_j = np.where(known, own_j, usual_w * seconds * inside)
+    return np.array([own_j, own_j * _measured_shares(joules) * known])
 
 
 def _measured_shares(joules: Floats) -> Floats:
