@@ -12,7 +12,7 @@ from joulemesh_collector.pipeline.runs.run_registry import load_run
 from joulemesh_collector.render import phrases
 from joulemesh_collector.store import open_store
 from joulemesh_proto.v1.marks_pb2 import Mark
-from peers.builders.recordings import AgentLife, gpu, ns, power, recording, trace
+from peers.builders.recordings import AgentLife, gpu, ns, power, recording, system, trace
 from peers.truth.tenants import END, Job, Site, crowded, true_j
 
 
@@ -139,6 +139,14 @@ def test_a_tray_that_a_job_gave_up_is_not_charged_as_its_racks_loss(folder):
     folder.add_marks([Mark(run_id="a", at_ns=ns(80), nodes={"nodes": ["n1"], "held": False})])
     energy = site.report("a").energy
     assert (energy.total_j, energy.attributed_j) == pytest.approx((440_000, 2200 * (80 + 100)))
+
+
+def test_half_a_tray_is_half_also_where_its_racks_meter_counts():
+    described = system({"name": "rack", "contains": "n[1-2]"}, {"name": "n1", "share": 0.5})
+    drawn = {"rack": 4400, "n1": 2000, "n2": 2000}
+    traces = (trace(power(device=name), each_w) for name, each_w in drawn.items())
+    energy = report_run(recording(*traces, devices=("n1", "n2"), system=described)).energy
+    assert (energy.total_j, energy.attributed_j) == pytest.approx((440_000, 1.5 * 220_000))
 
 
 def test_a_stated_share_holds_where_shares_leave_room(folder):

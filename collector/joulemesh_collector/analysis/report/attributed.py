@@ -18,7 +18,8 @@ from joulemesh_collector.model.trace import Floats
 def split_for(run: Run) -> Split | None:
     """None where the run has all of its devices to itself."""
     company = run.facts.company
-    if not (company or run.gpus or run.cpus or run.stays):
+    shares = (spec.share for spec, _ in run.members().values() if spec.role in (None, "node"))
+    if not (company or run.gpus or run.cpus or run.stays or any(shares)):
         return None
     holders = [holder_of(run), *(company.others if company else ())]
     return Split(holders, {run.id}, run.span[0], rest=False)
