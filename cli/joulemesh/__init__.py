@@ -24,10 +24,11 @@ __all__ = [
 ]
 
 if TYPE_CHECKING:
-    from joulemesh.api.block import Run, SoFar, measure
+    from joulemesh.api.block import Run, measure
     from joulemesh.api.results import Report, RunReport, analyze, load
     from joulemesh.api.stored import edit, runs
     from joulemesh.api.totals import Usage, usage
+    from joulemesh.marks.progress import SoFar
 else:
     # Every command imports this package, and none of them needs the API.
     def __getattr__(name: str) -> object:

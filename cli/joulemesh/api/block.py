@@ -4,13 +4,15 @@ import os
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager, suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal, Self, SupportsFloat
 
+from joulemesh import polling
 from joulemesh.api import calling, launchers
 from joulemesh.marks import journal, meeting
 from joulemesh.marks.journal import Journal
+from joulemesh.marks.progress import SoFar
 from joulemesh.measuring import gpu_choice
 from joulemesh_proto.clock import Clock
 from joulemesh_proto.errors import InputError, JoulemeshError
@@ -20,28 +22,12 @@ if TYPE_CHECKING:
 
 File = str | os.PathLike[str]
 
-_wait = partial(meeting.wait, every_s=0.005)
+_wait = partial(polling.until, every_s=0.005)
 _START_S = 30.0
 _CLOSE_S = 30.0
 _REPORT_S = 60.0
 
 _under_way: "list[Run]" = []
-
-
-@dataclass(frozen=True, kw_only=True)
-class SoFar:
-    """Of all the time since the run began, whatever its phases. Unknown is None."""
-
-    energy_j: float | None = None
-    own_gpus_j: float | None = None
-    duration_s: float = 0.0
-    """The time that they span."""
-    age_s: float | None = None
-    """How long ago that time ended."""
-    work: dict[str, float] | None = None
-    """What had been added for the headline by then."""
-    boundary: Literal["system", "partial"] | None = None
-    simulated: bool = False
 
 
 def under_way() -> "Run | None":
@@ -167,7 +153,7 @@ class Run:
         if not (figures := self._figures):
             return SoFar()
         known = {key: figures[key] for key in figures.keys() & SoFar.__annotations__}
-        return SoFar(**known, age_s=(Clock().now_ns() - figures["at_ns"]) / 1e9)
+        return replace(SoFar(**known), age_s=(Clock().now_ns() - figures["at_ns"]) / 1e9)
 
     @property
     def report(self) -> "RunReport":

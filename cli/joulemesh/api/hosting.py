@@ -5,6 +5,7 @@ import os
 from pathlib import Path
 from typing import Any
 
+from joulemesh import polling
 from joulemesh.marks import journal, meeting
 from joulemesh.marks.journal import Journal
 from joulemesh.marks.relay import Relay
@@ -31,13 +32,13 @@ def host(request: dict[str, Any]) -> None:
             relay = Relay(shared, sender, joined=not measurement, gpus=gpus)
         except Exception as error:
             shared.announce({"error": cause(error), "input": isinstance(error, InputError)})
-            meeting.wait(lambda: meeting.adjourn(shared))
+            polling.until(lambda: meeting.adjourn(shared))
             return
         try:
             if isinstance(measurement, Embedded):
-                shared.publish(measurement.at_start()._asdict())
+                shared.publish(vars(measurement.total.at_start()))
             shared.announce(sender.carrier.state() | {"joined": not measurement})
-            meeting.wait(lambda: meeting.adjourn(shared))
+            polling.until(lambda: meeting.adjourn(shared))
         finally:
             ended_ns = Clock().now_ns()
             relay.finish()

@@ -53,6 +53,7 @@ class _Collector:
         self.address = address
         self.channel = transport.connect(address, secrets)
         self.runs = runs_pb2_grpc.RunServiceStub(self.channel)
+        self.live = live_pb2_grpc.LiveServiceStub(self.channel)
         self._secrets = secrets
 
     @contextmanager
@@ -165,11 +166,8 @@ class RemoteBackend:
         return msgspec.json.decode(response.calibration_json, type=Comparison)
 
     def live(self) -> Live:
-        def ask(to: _Collector) -> live_pb2.GetLiveResponse:
-            stub = live_pb2_grpc.LiveServiceStub(to.channel)
-            return stub.GetLive(live_pb2.GetLiveRequest(), timeout=_CALL_S)
-
-        return msgspec.json.decode(self._any(ask).live_json, type=Live)
+        response = self._any(lambda to: to.live.GetLive(live_pb2.GetLiveRequest(), timeout=_CALL_S))
+        return msgspec.json.decode(response.live_json, type=Live)
 
     def deliver(self, backlog: "ImportBacklog") -> None:
         from joulemesh_agent.link import Link

@@ -18,7 +18,7 @@ class EnergyCallback(Callback):  # type: ignore[misc]
     def __init__(
         self, name: str | None = None, *, work: Counter | None = None, **options: Any
     ) -> None:
-        self._training = Training(name, work, options, self._shares)
+        self._training = Training(name, work, options, lambda _unit: self._replicas)
         self._replicas = 1.0
         self._logged_step = 0
 
@@ -66,9 +66,6 @@ class EnergyCallback(Callback):  # type: ignore[misc]
 
     def on_exception(self, trainer: Any, module: object, exception: BaseException) -> None:
         self._training.end(exception)
-
-    def _shares(self, unit: str) -> float:
-        return self._replicas
 
 
 def _rank(trainer: Any) -> launchers.Rank | None:

@@ -8,9 +8,10 @@ from contextlib import AbstractContextManager
 from typing import TYPE_CHECKING, Any
 
 from joulemesh.api import block, launchers
-from joulemesh.api.block import Run, SoFar
+from joulemesh.api.block import Run
 from joulemesh.callbacks import batches
 from joulemesh.callbacks.batches import Work
+from joulemesh.marks.progress import SoFar
 from joulemesh_proto.errors import InputError, JoulemeshError
 
 if TYPE_CHECKING:

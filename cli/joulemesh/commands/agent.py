@@ -2,13 +2,13 @@
 
 import logging
 import signal
+from contextlib import suppress
 from dataclasses import asdict
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
 import click
 import msgspec
-from click.core import ParameterSource
 
 from joulemesh.options import common
 from joulemesh.options.declaring import Command
@@ -16,7 +16,6 @@ from joulemesh.systemd import Notifier
 from joulemesh.terminal.output import start_logging
 from joulemesh_agent.config import AgentConfig, load_config, origin
 from joulemesh_agent.daemon import running_agent
-from joulemesh_agent.recorder import Recorder
 from joulemesh_proto import collectors, transport, variables
 from joulemesh_proto.clock import Clock
 from joulemesh_proto.credentials import NO_CREDENTIALS, Credentials
@@ -50,19 +49,13 @@ def command(
         status = f"{settings.node} reads {names} for {', '.join(settings.collectors)}"
         log.info("%s", status)
         systemd.ready(status)
-        _feed_until(stop, systemd, recorder)
+        while True:
+            with suppress(Empty):
+                stop.get(timeout=systemd.feed_s)
+                break
+            systemd.feed(None if recorder.alive() else "the recorder has stopped")
         systemd.stopping()
     log.info("stopped")
-
-
-def _feed_until(stop: SimpleQueue[int], systemd: Notifier, recorder: Recorder) -> None:
-    while True:
-        try:
-            stop.get(timeout=systemd.feed_s)
-        except Empty:
-            systemd.feed(None if recorder.alive() else "the recorder has stopped")
-        else:
-            return
 
 
 def _with_credentials(settings: AgentConfig, given: Credentials) -> AgentConfig:
@@ -70,6 +63,5 @@ def _with_credentials(settings: AgentConfig, given: Credentials) -> AgentConfig:
     files = asdict(given)
     files["credentials"] = files.pop("folder")
     if settings.credential_files != NO_CREDENTIALS:
-        source = click.get_current_context().get_parameter_source
-        files = {key: files[key] for key in files if source(key) is ParameterSource.COMMANDLINE}
+        files = {key: file for key, file in files.items() if common.is_typed(key)}
     return msgspec.structs.replace(settings, **files)

@@ -9,6 +9,7 @@ import click
 import msgspec
 import uvloop
 
+from joulemesh.backend import Place
 from joulemesh.options import common
 from joulemesh.options.declaring import Command, flag, option
 from joulemesh.systemd import Notifier
@@ -16,8 +17,9 @@ from joulemesh.terminal.output import start_logging
 from joulemesh_collector.service import process
 from joulemesh_collector.service.config import CollectorConfig, load_config
 from joulemesh_collector.service.server import running_collector
-from joulemesh_collector.store.location import Location
+from joulemesh_collector.store.location import Location, servers_at
 from joulemesh_proto import variables
+from joulemesh_proto.errors import InputError
 
 log = logging.getLogger(__name__)
 
@@ -50,11 +52,22 @@ def command(
         insecure=insecure or settings.insecure,
         system=system or settings.system,
     )
-    data_dir = None if common.outranked("data_dir", variables.COLLECTOR) else data_dir
-    store = None if common.outranked("store", variables.COLLECTOR) else store
-    location = common.location(data_dir, store, settings.data_dir, settings.store)
+    location = _location(data_dir, store, settings)
     process.prepare()
     uvloop.run(_serve(settings, location, systemd))
+
+
+def _location(data_dir: Path | None, store: str | None, settings: CollectorConfig) -> Location:
+    """The command line goes before the environment and the settings, and there a URL before a folder."""
+    if store is None or common.outranked("store", variables.COLLECTOR):
+        store = settings.store
+    if data_dir is None or common.outranked("data_dir", variables.COLLECTOR):
+        data_dir = Path(settings.data_dir).expanduser() if settings.data_dir else None
+    if common.is_typed("data_dir") and common.is_typed("store"):
+        raise InputError("--data-dir and --store name two stores; give one")
+    if store is None or common.is_typed("data_dir"):
+        return Place(data_dir=data_dir).folder
+    return servers_at(store)
 
 
 async def _serve(settings: CollectorConfig, location: Location, systemd: Notifier) -> None:

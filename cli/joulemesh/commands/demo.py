@@ -11,7 +11,7 @@ from typing import Any
 import click
 import msgspec
 
-from joulemesh.backend import Backend, Place
+from joulemesh.backend import Place
 from joulemesh.options import common
 from joulemesh.options.declaring import Command, option, path
 from joulemesh.terminal.output import Output, say
@@ -129,19 +129,14 @@ def _measure(
             )
         backend = stack.enter_context(Place(address).open())
         stall_s[:] = [time.time() + share * seconds for share in _STALL]
-        run = _run(backend, sorted((s.device for s in simulated), key=len), seconds, labels)
+        devices = sorted((source.device for source in simulated), key=len)
+        opened = marks_pb2.RunOpened(name="demo", devices=devices, labels=labels)
+        run = backend.change(runs_pb2.StartRunRequest(run=opened))
+        time.sleep(seconds)
+        work = {"tokens": round(_TOKENS_PER_S * seconds)}
+        run = backend.change(runs_pb2.StopRunRequest(run=run.id, work=work))
         asked = runs_pb2.GetReportRequest(runs=[run.id], wait_s=_WAIT_S, timeline=timeline)
         report = backend.report(asked)
     window = run.start_ns / 1e9, run.end_ns / 1e9
     report.runs[0].true_energy_j = sum(source.config.energy_j(*window) for source in simulated)
     return report
-
-
-def _run(
-    backend: Backend, devices: list[str], seconds: float, labels: dict[str, str]
-) -> runs_pb2.RunInfo:
-    opened = marks_pb2.RunOpened(name="demo", devices=devices, labels=labels)
-    run_id = backend.change(runs_pb2.StartRunRequest(run=opened)).id
-    time.sleep(seconds)
-    work = {"tokens": round(_TOKENS_PER_S * seconds)}
-    return backend.change(runs_pb2.StopRunRequest(run=run_id, work=work))

@@ -22,6 +22,8 @@ class _Marks(Commands):
         except click.UsageError as error:
             _refused(error.format_message().removesuffix("."))
             raise
+        except (ValueError, InputError) as error:
+            raise _refused(str(error).removeprefix("--work: ")) from None
 
 
 @click.group("mark", cls=_Marks)
@@ -53,20 +55,12 @@ def work(
     ),
 ) -> None:
     """Add work, such as tokens=2.5e7."""
-    try:
-        done = journal.checked_work(parsing.work(amounts))
-        name = "" if phase is None else journal.checked_name(phase)
-    except (ValueError, InputError) as error:
-        raise _refused(str(error).removeprefix("--work: ")) from None
-    _post("work", name, done, _script())
+    done = journal.checked_work(parsing.work(amounts))
+    _post("work", "" if phase is None else journal.checked_name(phase), done, _script())
 
 
 def _edge(phase: str, *, begins: bool) -> None:
-    try:
-        journal.checked_name(phase)
-    except ValueError as error:
-        raise _refused(str(error)) from None
-    _post("phase", phase, begins, False, _script())
+    _post("phase", journal.checked_name(phase), begins, False, _script())
 
 
 def _script() -> str:

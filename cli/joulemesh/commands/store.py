@@ -30,10 +30,9 @@ def command() -> None:
 def backup(
     file: Path = argument(FILE),
     force: bool = flag("Replace FILE if it is an earlier backup."),
-    data_dir: Path | None = common.data_dir,
+    folder: Path = common.folder,
 ) -> None:
     """Copy the store to FILE. A collector may go on ingesting meanwhile."""
-    folder = Place(data_dir=data_dir).folder
     backups.back_up(folder, file, force=force)
     say(f"backed up the store in {folder} to {file}")
 
@@ -42,10 +41,9 @@ def backup(
 def restore(
     file: Path = argument(FILE),
     force: bool = flag("Replace the store that is there, and keep it aside."),
-    data_dir: Path | None = common.data_dir,
+    folder: Path = common.folder,
 ) -> None:
     """Make the backup FILE the store. Agents then deliver the rest from their spools."""
-    folder = Place(data_dir=data_dir).folder
     aside = backups.restore(folder, file, force=force)
     say(f"restored {file} to {folder}" + (f"; what was there is in {aside}" if aside else ""))
 
@@ -66,14 +64,14 @@ def info(place: Place = common.stored_place, output: Output = common.output) -> 
 @command.command()
 def move(
     url: str = argument(str),
-    data_dir: Path | None = common.data_dir,
+    folder: Path = common.folder,
     output: Output = common.output,
 ) -> None:
     """Copy the store into a new ClickHouse database at URL, and check the copy. The folder stays."""
     from joulemesh_collector.store.clickhouse import move
     from joulemesh_collector.store.location import servers_at
 
-    servers, path = servers_at(url), backups.existing_store(Place(data_dir=data_dir).folder)
+    servers, path = servers_at(url), backups.existing_store(folder)
     moved = move.move(path.parent, servers)
     _result(output, "joulemesh.move/1", {"from": str(path), "to": str(servers), **moved._asdict()})
 
@@ -87,7 +85,7 @@ def prune(
         "Spare this much of each open run that is kept.  [default: 30]",
         type=click.FloatRange(0, 1e4, min_open=True),
     ),
-    data_dir: Path | None = common.data_dir,
+    folder: Path = common.folder,
     output: Output = common.output,
 ) -> None:
     """Compact a store that no collector serves, renew its rollups, and thin old readings."""
@@ -101,7 +99,7 @@ def prune(
         raise InputError(
             "--retain-days, --retain-gb and --retain-open-days take numbers above zero"
         )
-    path = backups.existing_store(Place(data_dir=data_dir).folder)
+    path = backups.existing_store(folder)
     advice = "it prunes by itself, as `retain_days` and `retain_gb` in its settings say"
     with closing(open_store(path.parent)) as store, ownership.unserved(path.parent, advice):
         before, repacked = store.usage().size_bytes, 0

@@ -6,9 +6,7 @@ Each rank holds a POSIX lock on a file of its own, which ends with its process a
 
 import fcntl
 import hashlib
-import math
 import os
-import time
 from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
@@ -117,16 +115,6 @@ def adjourn(of: Journal) -> bool:
         if is_attended(of):
             (of.folder / "closing").unlink()
             return False
-    return True
-
-
-def wait(done: Callable[[], object], limit_s: float = math.inf, every_s: float = 0.02) -> bool:
-    """Whether it came true in time."""
-    deadline = time.monotonic() + limit_s
-    while not done():
-        if time.monotonic() >= deadline:
-            return False
-        time.sleep(every_s)
     return True
 
 

@@ -4,7 +4,8 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import NamedTuple
+from dataclasses import dataclass
+from typing import Literal
 
 from joulemesh.marks.journal import Journal
 
@@ -13,16 +14,26 @@ _MOST_CPU = 0.05
 """Of a core. It is asked less often where an answer costs more."""
 
 
-class Figures(NamedTuple):
-    """As of `at_ns` on this machine's clock."""
+@dataclass(frozen=True, kw_only=True)
+class SoFar:
+    """Of all the time since the run began, whatever its phases. Unknown is None."""
 
-    at_ns: int
-    duration_s: float = 0.0
     energy_j: float | None = None
     own_gpus_j: float | None = None
-    boundary: str | None = None
-    simulated: bool = False
+    duration_s: float = 0.0
+    """The time that they span."""
+    age_s: float | None = None
+    """How long ago that time ended."""
     work: dict[str, float] | None = None
+    """What had been added for the headline by then."""
+    boundary: Literal["system", "partial"] | None = None
+    simulated: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Figures(SoFar):
+    at_ns: int
+    """When that time ended, on this machine's clock. Its reader works the age out."""
 
 
 class Progress:
@@ -43,7 +54,7 @@ class Progress:
             # The job then sees the last figures grow old, and the report names what is wrong.
             with suppress(Exception):
                 if figures := self._ask():
-                    self._journal.publish(figures._asdict())
+                    self._journal.publish(vars(figures))
             cost_s = time.thread_time() - began_s
             # One costly answer, such as the first with its imports, slows nothing down.
             wait_s = max(_EVERY_S, min(cost_s, before_s) / _MOST_CPU)

@@ -1,15 +1,16 @@
 """`--log`: gives runs that agents measure the phases and work of a benchmark's own log."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import tzinfo
 from pathlib import Path
+from typing import Any
 
 from joulemesh.backend import Backend
 from joulemesh.options import common, parsing
 from joulemesh_collector.model import marks
-from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.run import Facts, Run
+from joulemesh_collector.model.finding import Finding, Severity
+from joulemesh_collector.model.run import Facts, Phase, Run
 from joulemesh_proto import limits
 from joulemesh_proto.errors import InputError, cause
 from joulemesh_proto.v1 import marks_pb2, runs_pb2
@@ -45,45 +46,33 @@ class BenchmarkLog:
             raise InputError(
                 f"{self.path} holds {len(runs)} runs, but --work is about one; name one run's log"
             )
-        return [
-            backend.change(
-                runs_pb2.AddLogRequest(
-                    log=marks.log_read(self.node, run.phases, run.facts),
-                    run=common.with_factors_of(
-                        _part(opened, run) if len(runs) > 1 else opened, *run.span
-                    ),
-                    work=work,
-                )
-            )
-            for run in runs
-        ]
+        added = []
+        for run in runs:
+            own = _part(opened, run) if len(runs) > 1 else opened
+            own = common.with_factors_of(own, *run.span)
+            added.append(self._send(backend, run.phases, run.facts, run=own, work=work))
+        return added
 
     def attach(self, backend: Backend, run_id: str, opened: marks_pb2.RunOpened) -> list[str]:
         """Give a command that has ended its log. Returns the ids of the runs to report."""
         try:
             runs = self._of_command(backend, run_id)
             if len(runs) == 1:
-                log = marks.log_read(self.node, runs[0].phases, runs[0].facts, run_id)
-                return [backend.change(runs_pb2.AddLogRequest(log=log)).id]
+                return [self._send(backend, runs[0].phases, runs[0].facts, run_id).id]
             parts = [
-                backend.change(
-                    runs_pb2.AddLogRequest(
-                        log=marks.log_read(self.node, run.phases, run.facts, run_id),
-                        run=_part(opened, run),
-                    )
-                ).id
+                self._send(backend, run.phases, run.facts, run_id, run=_part(opened, run)).id
                 for run in runs
             ]
         except Exception as error:
             # No fault of a reader may cost the command its measurement.
             message = f"The log is not used, so the result is of the whole command: {cause(error)}."
-            self._note(backend, run_id, Finding("log_unused", "error", message))
+            self._note(backend, run_id, "log_unused", "error", message)
             return [run_id]
         message = (
             f"This is the whole command. The {len(runs)} runs in its log are called"
             f" {opened.name}/...; `joulemesh runs list` shows them."
         )
-        self._note(backend, run_id, Finding("log_several_runs", "info", message))
+        self._note(backend, run_id, "log_several_runs", "info", message)
         return parts
 
     def _of_command(self, backend: Backend, run_id: str) -> list[Run]:
@@ -95,11 +84,19 @@ class BenchmarkLog:
             zones.append(live_logs.zone_of(self.node, clock))
         return live_logs.command_runs(self.path, zones, clock, here=self.here)
 
-    def _note(self, backend: Backend, run_id: str, finding: Finding) -> None:
+    def _note(
+        self, backend: Backend, run_id: str, code: str, severity: Severity, text: str
+    ) -> None:
         # A path need not be UTF-8.
-        message = finding.message.encode(errors="replace").decode()
-        facts = Facts(findings=(Finding(finding.code, finding.severity, message),))
-        backend.change(runs_pb2.AddLogRequest(log=marks.log_read(self.node, (), facts, run_id)))
+        finding = Finding(code, severity, text.encode(errors="replace").decode())
+        self._send(backend, (), Facts(findings=(finding,)), run_id)
+
+    def _send(
+        self, backend: Backend, phases: Sequence[Phase], facts: Facts, run_id: str = "", **new: Any
+    ) -> runs_pb2.RunInfo:
+        """`run_id` is the command's, and `new` describes a run of the log's own."""
+        log = marks.log_read(self.node, phases, facts, run_id)
+        return backend.change(runs_pb2.AddLogRequest(log=log, **new))
 
 
 def _part(opened: marks_pb2.RunOpened, run: Run) -> marks_pb2.RunOpened:

@@ -61,7 +61,7 @@ class Embedded(Measurement):
         self.run_id = marks.new_run_id()
         self._clock = Clock()
         self._stack = ExitStack()
-        self._total = OwnTotal(opened)
+        self.total = OwnTotal(opened)
 
     def start(self) -> None:
         config = self._config
@@ -76,12 +76,12 @@ class Embedded(Measurement):
             optional=not config.source,
         )
         for sampler in self._recorder.samplers:
-            sampler.tap = self._total.note
+            sampler.tap = self.total.note
         self._stack.enter_context(self._recorder)
         # A source that the user asked for is worth waiting for while it logs in.
         self._recorder.await_edge(_CONFIGURED_FIRST_READ_S if config.source else _FIRST_READ_S)
-        self._total.start_ns = self._clock.now_ns()
-        self.sender.send([marks_pb2.Mark(at_ns=self._total.start_ns, opened=self._opened)])
+        self.total.start_ns = self._clock.now_ns()
+        self.sender.send([marks_pb2.Mark(at_ns=self.total.start_ns, opened=self._opened)])
         self.started = True
         self._keep_alive()
 
@@ -91,7 +91,7 @@ class Embedded(Measurement):
     def carry(self, marks: Sequence[marks_pb2.Mark], *, read: bool) -> None:
         for mark in marks:
             mark.run_id = self.run_id
-            self._total.more_gpus += mark.more_gpus.gpus
+            self.total.more_gpus += mark.more_gpus.gpus
         self._recorder.add_marks(marks)
         if read:
             self._recorder.read_edge()
@@ -107,11 +107,8 @@ class Embedded(Measurement):
             self._recorder.flush()
             self._sink.tried.wait(_STORED_S)
 
-    def at_start(self) -> Figures:
-        return self._total.at_start()
-
     def so_far(self, work: dict[str, float], *, asked: bool) -> Figures:
-        return self._total.until(self._clock.now_ns())._replace(work=work)
+        return self.total.until(self._clock.now_ns(), work)
 
     def report(self, log: BenchmarkLog | None, asked: runs_pb2.GetReportRequest) -> "Report":
         from joulemesh.backend.local import LocalBackend
@@ -137,9 +134,9 @@ class Embedded(Measurement):
     def _give_sign(self, next_s: float) -> None:
         """Batches are its signs of life, and those of a young run come sooner than `batch_s`."""
         self._recorder.flush()
-        if self._total.crowded:
+        if self.total.crowded:
             with suppress(Exception):
-                self._total.until(self._clock.now_ns())
+                self.total.until(self._clock.now_ns())
 
     def _close(self, work: Mapping[str, float], closed: marks_pb2.RunClosed, ended_ns: int) -> bool:
         with closing(self._store):

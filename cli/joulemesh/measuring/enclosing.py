@@ -16,7 +16,6 @@ class Enclosure:
         self.variables: dict[str, str] = {}
         """By these the command finds the run."""
         self.journal: Journal | None = None
-        self._relay: Relay | None = None
         # The job may have an earlier joulemesh, which needs the key `stated`.
         state = sender.carrier.state() | {"joined": True, "stated": []}
         try:
@@ -31,7 +30,7 @@ class Enclosure:
             self.variables[journal.REMOTE_VARIABLE] = json.dumps(state)
 
     def close(self) -> None:
-        if self.journal and self._relay:
+        if self.journal:
             try:
                 self._relay.finish()
             finally:

@@ -50,7 +50,7 @@ class OwnTotal:
         """Where nobody asks, `until` must be called now and then, or readings pile up."""
         return len(self._waiting) > _MOST_WAITING
 
-    def until(self, now_ns: int) -> Figures:
+    def until(self, now_ns: int, work: dict[str, float] | None = None) -> Figures:
         with self._lock:
             total = self._caught_up()
             total.own(self.more_gpus)
@@ -62,6 +62,7 @@ class OwnTotal:
             own_gpus_j=energy.own_gpus_j if energy else None,
             boundary=energy.boundary if energy else None,
             simulated=total.simulated,
+            work=work,
         )
 
     def _caught_up(self) -> "RunningTotal":
@@ -74,10 +75,7 @@ class OwnTotal:
         # The sort is stable, so each source's readings stay in order.
         waiting.sort(key=lambda each: id(each[0][0]))
         for key, same in groupby(waiting, key=lambda each: each[0]):
-            self._total.add(self._layout(key), [row for _, row in same])
+            if key not in self._layouts:
+                self._layouts[key] = key[0].layout(len(self._layouts), key[1])
+            self._total.add(self._layouts[key], [row for _, row in same])
         return self._total
-
-    def _layout(self, key: _Key) -> Layout:
-        if key not in self._layouts:
-            self._layouts[key] = key[0].layout(len(self._layouts), key[1])
-        return self._layouts[key]

@@ -1,7 +1,8 @@
 """Looks at the signals that `joulemesh run` keeps blocked for its command's sake."""
 
 import signal
-import time
+
+from joulemesh import polling
 
 ENDING = {signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM}
 _POLL_S = 0.1
@@ -18,9 +19,4 @@ def take_pending(among: set[signal.Signals]) -> int | None:
 
 def wait(seconds: float) -> int | None:
     """Returns the signal that cut it short, if any. macOS has no `sigtimedwait`."""
-    deadline = time.monotonic() + seconds
-    while (left_s := deadline - time.monotonic()) > 0:
-        time.sleep(min(left_s, _POLL_S))
-        if number := take_pending(ENDING):
-            return number
-    return None
+    return polling.until(lambda: take_pending(ENDING), seconds, _POLL_S)

@@ -5,7 +5,7 @@ import os
 from copy import copy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from click.core import ParameterSource
@@ -20,9 +20,6 @@ from joulemesh_proto import labels
 from joulemesh_proto.credentials import Credentials
 from joulemesh_proto.errors import InputError
 from joulemesh_proto.v1.marks_pb2 import RunOpened
-
-if TYPE_CHECKING:
-    from joulemesh_collector.store.location import Location
 
 
 @dataclass(frozen=True)
@@ -53,12 +50,7 @@ def _place(
     collector: str | None, data_dir: Path | None, credentials: Credentials, store: str | None = None
 ) -> Place:
     """What the command line names goes before what the environment does."""
-    source = click.get_current_context().get_parameter_source
-    named = {
-        key
-        for key in ("collector", "store", "data_dir")
-        if source(key) is ParameterSource.COMMANDLINE
-    }
+    named = set(filter(is_typed, ("collector", "store", "data_dir")))
     if "store" in named and len(named) > 1:
         other = min(named - {"store"}).replace("_", "-")
         raise InputError(f"--{other} and --store name two stores; give one")
@@ -69,25 +61,14 @@ def _place(
     return Place(collector, data_dir, credentials, store)
 
 
-def location(
-    data_dir: Path | None, store: str | None, set_dir: str | None = None, set_url: str | None = None
-) -> "Location":
-    """The command line goes before the environment and the settings, and there a URL before a folder."""
-    from joulemesh_collector.store.location import servers_at
-
-    source = click.get_current_context().get_parameter_source
-    if source("data_dir") is ParameterSource.COMMANDLINE:
-        if source("store") is ParameterSource.COMMANDLINE:
-            raise InputError("--data-dir and --store name two stores; give one")
-    elif (url := set_url if store is None else store) is not None:
-        return servers_at(url)
-    return Place(data_dir=data_dir or (Path(set_dir).expanduser() if set_dir else None)).folder
+def is_typed(key: str) -> bool:
+    """Its value comes from the command line, not from the environment or a default."""
+    return click.get_current_context().get_parameter_source(key) is ParameterSource.COMMANDLINE
 
 
 def outranked(key: str, prefix: str) -> bool:
     """A daemon's own variable goes before the one that all commands share, but not an option."""
-    source = click.get_current_context().get_parameter_source(key)
-    return source is not ParameterSource.COMMANDLINE and bool(os.environ.get(prefix + key.upper()))
+    return not is_typed(key) and bool(os.environ.get(prefix + key.upper()))
 
 
 def timezone(said: str) -> Any:
@@ -108,6 +89,7 @@ log_format = choice(
 data_dir = path(
     "DIR", "The store's folder; by default, in the user's data folder.", envvar="JOULEMESH_DATA_DIR"
 )
+folder = group(lambda data_dir: Place(data_dir=data_dir).folder, data_dir=data_dir)
 store = option(
     "URL",
     "A store in ClickHouse, in place of a folder: clickhouse://HOST/DATABASE.",

@@ -14,6 +14,7 @@ T = TypeVar("T")
 
 _SECONDS = {"ms": 0.001, "s": 1, "sec": 1, "m": 60, "min": 60, "h": 3600, "d": 86_400}
 _AMOUNT = r"(\d+\.?\d*|\.\d+)\s*(ms|sec|min|s|m|h|d)\s*"
+_EPOCH = datetime.fromtimestamp(0, UTC)
 _LONGEST_S = 1e9
 # Enough to bring a clock that shows 1970 up to 2100.
 _LONGEST_OFFSET_S = 4.2e9
@@ -65,11 +66,7 @@ def unix_ns(text: str, option: str, default_zone: tzinfo | None) -> int:
             raise InputError(
                 f"{option}: {text!r} falls in a change of daylight saving time; add its UTC offset"
             )
-    return (
-        (moment.astimezone(UTC) - datetime.fromtimestamp(0, UTC))
-        // timedelta(microseconds=1)
-        * 1000
-    )
+    return (moment.astimezone(UTC) - _EPOCH) // timedelta(microseconds=1) * 1000
 
 
 def has_zone(text: str) -> bool:

@@ -73,13 +73,9 @@ change = group(
 )
 
 
-def is_filtered(asked: RunSelection) -> bool:
-    return bool(asked.where) or asked.HasField("since_ns") or asked.HasField("until_ns")
-
-
 def is_plain(asked: RunSelection) -> bool:
     """It only names runs one by one, which every request about runs can do itself."""
-    return not (is_filtered(asked) or any(map(glob.has_magic, asked.runs)))
+    return asked == RunSelection(runs=asked.runs) and not any(map(glob.has_magic, asked.runs))
 
 
 def find(backend: Backend, asked: RunSelection, repeats: int = 1, limit: int = 0) -> list[RunInfo]:

@@ -46,7 +46,7 @@ class Question:
         )
         with self.place.open(existing=True) as backend:
             if start_ns is None:
-                if not (self.chosen.runs or selection.is_filtered(self.chosen)):
+                if not self.chosen.ByteSize():
                     raise InputError("say which time: --month 2026-11, --start and --end, or a RUN")
                 start_ns, last_ns = periods.of_runs(selection.find(backend, self.chosen))
                 end_ns = end_ns or last_ns

@@ -20,11 +20,8 @@ def _request(
         raise InputError("--start and --last both say where the window begins; give one")
     if nodes is not None and start is None and last is None:
         raise InputError("--nodes needs a window; give --start and --end, or --last")
-    devices = [] if nodes is None else nodeset.expand(nodes)
-    if nodes is not None and not devices:
-        raise InputError("--nodes names no device; write n1,n2 or n[01-64]")
     return runs_pb2.GetReportRequest(
-        devices=devices,
+        devices=[] if nodes is None else nodeset.expand(nodes),
         start_ns=None if start is None else parsing.unix_ns(start, "--start", timezone),
         end_ns=None if end is None else parsing.unix_ns(end, "--end", timezone),
         last_s=last or 0.0,

@@ -12,6 +12,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
+from joulemesh import polling
 from joulemesh.marks import journal, meeting
 from joulemesh.marks.journal import Journal
 from joulemesh.measuring import gpu_choice, signals
@@ -81,4 +82,4 @@ class Ranks:
 
 def _wait(done: Callable[[], bool], limit_s: float) -> None:
     """A signal that ends the step ends this too."""
-    meeting.wait(lambda: done() or signal.sigpending() & signals.ENDING, limit_s)
+    polling.until(lambda: done() or signal.sigpending() & signals.ENDING, limit_s)
