@@ -20,6 +20,8 @@ Renewal = Callable[[ingest_pb2.Batch], bool]
 """Gives a chunk a new rollup if it needs one and can have one, and tells whether it did."""
 Thinning = Callable[[list[ingest_pb2.Batch]], list[ingest_pb2.Batch]]
 """Gives what stands for those chunks and batches from now on. Each is marked as `thinned`."""
+Loose = tuple[int, list[ingest_pb2.Batch]]
+"""A stream, and batches of it that are in no chunk yet."""
 PAGE_NS = 3600 * 10**9
 EXCHANGES_AROUND = 16
 
@@ -335,7 +337,7 @@ class Store(Protocol):
     def compactable(self, ticks: int) -> list[int]:
         """The streams with more than that many ticks in batches, and those that have ended."""
 
-    def loose_batches(self, streams: list[int], ticks: int) -> dict[int, list[ingest_pb2.Batch]]:
+    def loose_batches(self, streams: list[int], ticks: int) -> Iterable[Loose]:
         """The oldest of each, up to that many ticks; never the newest, which has the watermarks."""
 
     def replace_batches(self, compactions: Sequence[Compaction]) -> int:

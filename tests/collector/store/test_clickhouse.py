@@ -161,7 +161,7 @@ def test_a_compaction_in_the_midst_of_another_repeats_no_reading(
     slow.replace_batches([packed(key, [1, 2, 3])])
     assert len(writes) == 2
     assert held(quick, key) == [*range(1, 9)]
-    rest = [batch.sequence for batch in quick.loose_batches([key], 99)[key]]
+    rest = [batch.sequence for batch in dict(quick.loose_batches([key], 99))[key]]
     assert quick.replace_batches([packed(key, rest)]) == len(rest) > 0
     assert held(quick, key) == [*range(1, 9)]
 
@@ -176,7 +176,9 @@ def test_collectors_write_and_compact_one_stream_at_once(house, opened):
             key = store.open_stream(origin).key
             for sequence in range(1, 9, 2):
                 put(store, key, sequence, sequence + 1)
-                if loose := [batch.sequence for batch in store.loose_batches([key], ticks)[key]]:
+                if loose := [
+                    batch.sequence for batch in dict(store.loose_batches([key], ticks))[key]
+                ]:
                     store.replace_batches([packed(key, loose)])
                 now = held(store, key)
                 assert now == [*range(1, max(sequence + 1, len(now)) + 1)]
@@ -185,6 +187,24 @@ def test_collectors_write_and_compact_one_stream_at_once(house, opened):
     with ThreadPoolExecutor() as pool:
         [key] = set(pool.map(collect, (2, 3)))
     assert (held(first, key), first.losses(key)) == ([*range(1, 9)], [])
+
+
+def test_pruned_rows_leave_the_disk_by_statements_of_bounded_size(
+    house, single, opened, monkeypatch
+):
+    monkeypatch.setattr(shard, "_DELETE_BYTES", 700)
+    store, server = opened(single), house.shards[1][0]
+    key, database = store.open_stream(wire.origin()).key, store.servers.database
+    put(store, key, *range(1, 11))
+    chunks = [packed(key, [number]).chunks[0] for number in range(1, 10)]
+    store.replace_batches([Compaction(key, [*range(1, 10)], chunks)])
+    assert [store.prune(key, (10 * n - 1, 10 * n + 10)) for n in (2, 4, 6, 8)] == [1] * 4
+    store.shrink()
+    mutations = f"FROM system.mutations WHERE database = '{database}'"
+    wait_for(lambda: server.sql(f"SELECT min(is_done) {mutations}") == "1", "the deletes", 60)
+    chunk_rows = f"SELECT count() FROM {database}.records WHERE kind = {records.Kind.CHUNK:d}"
+    assert (server.sql(f"SELECT count() {mutations}"), server.sql(chunk_rows)) == ("2", "5")
+    assert held(store, key) == [1, 3, 5, 7, 9, 10]
 
 
 def test_an_insert_that_is_cut_short_stores_nothing(house, single, opened):

@@ -282,8 +282,14 @@ def spans(store, key):
 def test_chunks_replace_their_batches_once_and_a_resend_adds_nothing(store, key):
     put(store, key, *map(wire.batch, range(1, 7)))
     assert (store.compactable(5), store.compactable(6)) == ([key], [])
-    assert [batch.sequence for batch in store.loose_batches([key], 3)[key]] == [1, 2, 3]
-    assert [batch.sequence for batch in store.loose_batches([key], 99)[key]] == [1, 2, 3, 4, 5]
+    assert [batch.sequence for batch in dict(store.loose_batches([key], 3))[key]] == [1, 2, 3]
+    assert [batch.sequence for batch in dict(store.loose_batches([key], 99))[key]] == [
+        1,
+        2,
+        3,
+        4,
+        5,
+    ]
     assert store.replace_batches([Compaction(key, [1, 2, 3], [chunk(1, 3)])]) == 3
     assert store.replace_batches([Compaction(key, [3, 4], [chunk(3, 4)])]) == 0
     put(store, key, *map(wire.batch, range(1, 7)))

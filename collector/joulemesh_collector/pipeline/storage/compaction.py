@@ -28,7 +28,7 @@ def compact(store: Store, ticks: int) -> int:
 def _repacked(store: Store, streams: list[int], ticks: int) -> list[Compaction]:
     done: list[Compaction] = []
     unrolled: list[_Unrolled] = []
-    for stream, batches in store.loose_batches(streams, ticks).items():
+    for stream, batches in store.loose_batches(streams, ticks):
         layouts, chunks = {layout.id: layout for layout in store.layouts(stream)}, []
         for chunk, table in _chunks(batches, layouts):
             chunks.append(chunk)

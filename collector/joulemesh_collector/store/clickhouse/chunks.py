@@ -6,7 +6,7 @@ a contested or abandoned claim stay as they are, which costs room and nothing el
 """
 
 import random
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate, starmap
 from typing import NamedTuple
 
@@ -20,7 +20,7 @@ from joulemesh_collector.store.clickhouse.head import Head
 from joulemesh_collector.store.clickhouse.readings import chunk_records
 from joulemesh_collector.store.clickhouse.records import LARGEST, Kind, Record, among, digest
 from joulemesh_collector.store.clickhouse.shard import Shard
-from joulemesh_collector.store.interface import Compaction
+from joulemesh_collector.store.interface import Compaction, Loose
 from joulemesh_proto.v1 import ingest_pb2
 
 
@@ -54,7 +54,7 @@ class ClickHouseChunks(ClickHouseBase):
         # So that collectors share the work.
         return random.sample(list(due), len(due))
 
-    def loose_batches(self, streams: list[int], ticks: int) -> dict[int, list[ingest_pb2.Batch]]:
+    def loose_batches(self, streams: list[int], ticks: int) -> Iterable[Loose]:
         found: dict[int, list[ingest_pb2.Batch]] = {key: [] for key in streams}
         heads = []
         for shard, own in grouped(streams, self.shard_of).items():
@@ -73,7 +73,7 @@ class ClickHouseChunks(ClickHouseBase):
                 found[row.owner].append(parsed(row.body))
         # Their layouts are asked for next.
         self._cohort = Cohort(heads, self.shard_of)
-        return found
+        return found.items()
 
     def replace_batches(self, compactions: Sequence[Compaction]) -> int:
         self._end_cohort()

@@ -3,7 +3,8 @@
 import random
 import struct
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import TypeVar
 
 from joulemesh_collector.store.clickhouse import records, schema
@@ -18,6 +19,8 @@ _PATIENCE_S = 20.0
 _CATCH_UP_S = 2.0
 _QUORUM_MS = 10_000
 _BLOCKS = {"max_block_size": 1024, "preferred_block_size_bytes": 32 << 20}
+_DELETE_BYTES = 320_000
+"""ZooKeeper drops a replica that gives it 1 MB, and ClickHouse refuses 50,000 terms."""
 _SLOW_S = 2.0
 _MOST_SHUNNED_S = 30.0
 """After a slow failure a shard fails at once for a while, or it would hold up the others."""
@@ -116,10 +119,16 @@ class Shard:
             self._on_any("write to", lambda replica: replica.write(block))
             self.refuses_writes = False
 
-    def delete(self, where: str) -> None:
-        """Has ClickHouse rewrite its parts without those rows. That goes on in the background."""
-        sql = f"ALTER TABLE {self.table} DELETE WHERE {where}"
-        self._on_any("write to", lambda replica: replica.alter(sql))
+    def delete(self, conditions: Iterable[str]) -> None:
+        """Has ClickHouse rewrite its parts without such rows. That goes on in the background."""
+        statements: list[str] = []
+        for where in conditions:
+            if statements and len(statements[-1]) + len(where) < _DELETE_BYTES:
+                statements[-1] += f" OR {where}"
+            else:
+                statements.append(f"ALTER TABLE {self.table} DELETE WHERE {where}")
+        for sql in statements:
+            self._on_any("write to", partial(_Replica.alter, sql=sql))
 
     def select(
         self, kinds: Kinds, where: str = "1", *, confirmed: bool = False, **how: bool

@@ -10,6 +10,7 @@ from collections.abc import Collection, Iterable
 
 from msgspec import msgpack
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.model.windows import merged
 from joulemesh_collector.store.clickhouse import records, schema
@@ -22,6 +23,7 @@ from joulemesh_proto.v1 import ingest_pb2
 
 _READINGS = Kind.BATCH, Kind.CHUNK, Kind.ROLLUP
 _ALL = *_READINGS, Kind.THINNED
+_STREAMS_AT_ONCE = 4000
 
 
 class ClickHouseUpkeep(ClickHouseBase):
@@ -113,14 +115,13 @@ class ClickHouseUpkeep(ClickHouseBase):
         return sorted({name for name, agent, _ in read if digest(agent) in agents} & set(devices))
 
     def shrink(self) -> None:
-        for shard in self.shards:
-            # A condition takes one span of each stream, so a stream's nth go into the nth.
-            layers: dict[tuple[tuple[Kind, ...], int], dict[int, Window]] = defaultdict(dict)
-            for (kinds, stream), spans in self._emptied.items():
-                for nth, span in enumerate(merged(spans) if self.shard_of(stream) is shard else ()):
-                    layers[kinds, nth][stream] = span
-            if layers:
-                shard.delete(" OR ".join(_within(kinds, own) for (kinds, _), own in layers.items()))
+        for shard, own in grouped(self._emptied, lambda key: self.shard_of(key[1])).items():
+            # A condition takes one span of each stream, so a stream's nth goes into the nth.
+            layers: dict[tuple[tuple[Kind, ...], int, int], dict[int, Window]] = defaultdict(dict)
+            for index, (kinds, stream) in enumerate(own):
+                for nth, span in enumerate(merged(self._emptied[kinds, stream])):
+                    layers[kinds, nth, index // _STREAMS_AT_ONCE][stream] = span
+            shard.delete(_within(kinds, spans) for (kinds, _, _), spans in layers.items())
         self._emptied.clear()
         self._released_bytes = 0
 

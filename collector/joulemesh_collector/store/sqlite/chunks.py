@@ -5,12 +5,12 @@ A chunk is in `rolled_chunks` if it has a rollup, and else in `chunks`.
 
 import json
 from bisect import bisect_left
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from itertools import accumulate
 
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.store.batches import parsed, without_rollup
-from joulemesh_collector.store.interface import Compaction, Renewal
+from joulemesh_collector.store.interface import Compaction, Loose, Renewal
 from joulemesh_collector.store.sqlite.base import SqliteBase
 from joulemesh_proto.v1 import ingest_pb2
 
@@ -33,14 +33,13 @@ class SqliteChunks(SqliteBase):
         )
         return [row[0] for row in rows]
 
-    def loose_batches(self, streams: list[int], ticks: int) -> dict[int, list[ingest_pb2.Batch]]:
-        oldest, found = "FROM batches WHERE stream = ? ORDER BY sequence LIMIT ?", {}
+    def loose_batches(self, streams: list[int], ticks: int) -> Iterable[Loose]:
+        oldest = "FROM batches WHERE stream = ? ORDER BY sequence LIMIT ?"
         for stream in streams:
             sizes = [size for (size,) in self._rows(f"SELECT ticks {oldest}", stream, ticks + 1)]
             count = bisect_left([0, *accumulate(sizes)], ticks) + 1
             rows = self._rows(f"SELECT batch {oldest}", stream, count)
-            found[stream] = [parsed(body) for (body,) in rows[:-1]]
-        return found
+            yield stream, [parsed(body) for (body,) in rows[:-1]]
 
     def replace_batches(self, compactions: Sequence[Compaction]) -> int:
         replaced = 0
