@@ -9,7 +9,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import closing
 from itertools import chain
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from msgspec import msgpack
 
@@ -47,18 +47,11 @@ class Moved(NamedTuple):
     """An earlier move had copied and checked the same."""
 
 
-class _Source(SqliteStore):
-    """With what no report asks a store for."""
-
-    def table(self, query: str, *parameters: object) -> list[Any]:
-        return self._rows(query, *parameters)
-
-
 def move(folder: Path, servers: Servers) -> Moved:
     """The folder's store stays as it is."""
     advice = "stop it for the move; agents keep their readings meanwhile"
     with (
-        closing(_Source(folder)) as source,
+        closing(SqliteStore(folder)) as source,
         ownership.unserved(folder, advice),
         closing(ClickHouseStore(servers, moving=True)) as target,
     ):
@@ -72,7 +65,7 @@ def move(folder: Path, servers: Servers) -> Moved:
             )
         if not (already := bool(earlier and earlier[0].version)):
             first.write([begun])
-            marked = [row[0] for row in source.table("SELECT DISTINCT run_id FROM marks")]
+            marked = [row[0] for row in source.rows("SELECT DISTINCT run_id FROM marks")]
             _copy(source, target, marked)
             facts = zip(_facts(source, marked), _facts(target, marked), strict=True)
             if what := next((here[0] for here, there in facts if here != there), None):
@@ -86,7 +79,7 @@ def move(folder: Path, servers: Servers) -> Moved:
         return Moved(usage.runs, usage.streams, usage.batches + usage.chunks, already)
 
 
-def _state(source: _Source) -> int:
+def _state(source: SqliteStore) -> int:
     cursors = (f"{stream.key} {stream.cursor}" for stream in source.all_streams())
     return digest(*cursors, *source.usage()[2:], source.runs_marked_since(0)[1])
 
@@ -104,18 +97,18 @@ def _ending_in(store: Store, stream: int, span: Window) -> Iterator[ingest_pb2.B
     return (batch for batch in store.batches(stream, *span) if batch.last_ns <= span[1])
 
 
-def _copy(source: _Source, target: ClickHouseStore, marked: list[str]) -> None:
+def _copy(source: SqliteStore, target: ClickHouseStore, marked: list[str]) -> None:
     streams = source.all_streams()
     keys = {
         s.key: target.new_key(s.origin.spool_id, target.home(s.origin.agent, s.origin.run_id))
         for s in streams
     }
     _write(target.shards[0], chain(_shared_records(source, marked, keys), _ledger_records(source)))
-    devices = source.table("SELECT name, agent, role FROM devices")
+    devices = source.rows("SELECT name, agent, role FROM devices")
     for home, own in grouped(devices, lambda device: target.home(device[1])).items():
         _write(target.shards[home], (heads.device_record(*device) for device in own))
     meetings: dict[int, dict[int, Window]] = {key: {} for key in keys}
-    for epoch, key, *span in source.table("SELECT epoch, stream, first_ns, last_ns FROM meetings"):
+    for epoch, key, *span in source.rows("SELECT epoch, stream, first_ns, last_ns FROM meetings"):
         meetings[key][epoch] = span[0], span[1]
     for shard, held in grouped(streams, lambda stream: target.shard_of(keys[stream.key])).items():
         rows = (_stream_records(source, each, keys[each.key], meetings[each.key]) for each in held)
@@ -133,7 +126,9 @@ def _write(shard: Shard, rows: Iterable[Record]) -> None:
     shard.write(waiting)
 
 
-def _shared_records(source: _Source, marked: list[str], keys: dict[int, int]) -> Iterator[Record]:
+def _shared_records(
+    source: SqliteStore, marked: list[str], keys: dict[int, int]
+) -> Iterator[Record]:
     yield from map(epoch_record, source.epochs())
     for epoch in (0, *(each.id for each in source.epochs())):
         yield from (heads.wall_pair_record(-epoch, *p) for p in source.epoch_wall_pairs(epoch))
@@ -145,17 +140,17 @@ def _shared_records(source: _Source, marked: list[str], keys: dict[int, int]) ->
         if kept := _result(source, run_id):
             yield from runs.result_records(run_id, *kept, 0)
     yield Record(Kind.SYSTEM, body=source.system().encode())
-    for run in source.table("SELECT id, name, system, number, id IN scheduled_runs FROM runs"):
+    for run in source.rows("SELECT id, name, system, number, id IN scheduled_runs FROM runs"):
         yield runs.run_record(*run)
-    for run_id, own, *edges in source.table(
+    for run_id, own, *edges in source.rows(
         "SELECT run_id, embedded, start_ns, end_ns FROM run_spans"
     ):
         for end, line_ns in enumerate(edges):
             if line_ns is not None:
                 yield runs.edge_record(run_id, line_ns, 0, end=bool(end), embedded=bool(own))
-    for agent, *span in source.table("SELECT agent, first_ns, last_ns FROM forgotten"):
+    for agent, *span in source.rows("SELECT agent, first_ns, last_ns FROM forgotten"):
         yield Record(Kind.FORGOTTEN, digest(agent), *span)
-    for key, span in source.table(
+    for key, span in source.rows(
         "SELECT CAST(substr(key, 9) AS INTEGER), value FROM meta WHERE key GLOB 'refused *'"
     ):
         if key in keys:
@@ -163,13 +158,13 @@ def _shared_records(source: _Source, marked: list[str], keys: dict[int, int]) ->
 
 
 def _stream_records(
-    source: _Source, stream: Stream, key: int, meetings: dict[int, Window]
+    source: SqliteStore, stream: Stream, key: int, meetings: dict[int, Window]
 ) -> Iterator[Record]:
     head = heads.Head.of(key, stream.origin, stream.key)
     for layout in source.layouts(stream.key):
         yield next(head.add_layout(layout, 0))
     loose = {
-        row[0] for row in source.table("SELECT sequence FROM batches WHERE stream = ?", stream.key)
+        row[0] for row in source.rows("SELECT sequence FROM batches WHERE stream = ?", stream.key)
     }
     for part, span in enumerate(_slices(stream)):
         for index, batch in enumerate(_ending_in(source, stream.key, span)):
@@ -191,10 +186,10 @@ def _stream_records(
     yield head.record()
 
 
-def _ledger_records(source: _Source) -> Iterator[Record]:
+def _ledger_records(source: SqliteStore) -> Iterator[Record]:
     for window, summary in source.pages(_EVER):
         yield from page_records(window, summary, source.page_detail(window[0]), 0)
-    for key, text in source.table("SELECT substr(key, 6), value FROM meta WHERE key GLOB 'note *'"):
+    for key, text in source.rows("SELECT substr(key, 6), value FROM meta WHERE key GLOB 'note *'"):
         yield note_record(key, text, 0)
 
 

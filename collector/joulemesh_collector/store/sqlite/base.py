@@ -6,9 +6,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from joulemesh_collector.store.interface import (
-    StoreError,
-)
+from joulemesh_collector.store.interface import StoreError
 from joulemesh_collector.store.sqlite import database
 
 _LARGEST = (1 << 63) - 1
@@ -21,12 +19,12 @@ class SqliteBase:
         """With no folder, it is a new one in memory."""
         self._path = folder / database.FILE_NAME if folder else Path(":memory:")
         self._db = database.connect(folder) if folder else database.in_memory()
-        self.id: str = self._rows("SELECT value FROM meta WHERE key = 'id'")[0][0]
+        self.id: str = self.rows("SELECT value FROM meta WHERE key = 'id'")[0][0]
 
     def close(self) -> None:
         self._db.close()
 
-    def _rows(self, query: str, *parameters: object) -> list[Any]:
+    def rows(self, query: str, *parameters: object) -> list[Any]:
         # A span with margins, or placed by a wild clock, may reach past SQLite's integers.
         bounded = [
             max(-_LARGEST, min(p, _LARGEST)) if isinstance(p, int) else p for p in parameters

@@ -20,7 +20,7 @@ _CHUNKS_PER_COMMIT = 32
 class SqliteChunks(SqliteBase):
     def compactable(self, ticks: int) -> list[int]:
         # Batches that arrived together share pages, which are then rewritten once for all of them.
-        rows = self._rows(
+        rows = self.rows(
             """SELECT stream FROM (
                    SELECT stream, count(*) AS loose, sum(ticks) AS ticks, max(rowid) AS arrival
                    FROM batches GROUP BY stream
@@ -36,9 +36,9 @@ class SqliteChunks(SqliteBase):
     def loose_batches(self, streams: list[int], ticks: int) -> Iterable[Loose]:
         oldest = "FROM batches WHERE stream = ? ORDER BY sequence LIMIT ?"
         for stream in streams:
-            sizes = [size for (size,) in self._rows(f"SELECT ticks {oldest}", stream, ticks + 1)]
+            sizes = [size for (size,) in self.rows(f"SELECT ticks {oldest}", stream, ticks + 1)]
             count = bisect_left([0, *accumulate(sizes)], ticks) + 1
-            rows = self._rows(f"SELECT batch {oldest}", stream, count)
+            rows = self.rows(f"SELECT batch {oldest}", stream, count)
             yield stream, [parsed(body) for (body,) in rows[:-1]]
 
     def replace_batches(self, compactions: Sequence[Compaction]) -> int:
@@ -47,9 +47,7 @@ class SqliteChunks(SqliteBase):
             for stream, sequences, chunks in compactions:
                 those = "batches WHERE stream = ? AND sequence IN (SELECT value FROM json_each(?))"
                 chosen = stream, json.dumps(sequences)
-                if db.execute(f"SELECT count(*) FROM {those}", chosen).fetchone()[0] == len(
-                    sequences
-                ):
+                if self.rows(f"SELECT count(*) FROM {those}", *chosen) == [(len(sequences),)]:
                     replaced += db.execute(f"DELETE FROM {those}", chosen).rowcount
                     for chunk in chunks:
                         self._add_chunk(stream, chunk)
@@ -57,7 +55,7 @@ class SqliteChunks(SqliteBase):
 
     def renew_rollups(self, stream: int, span: Window, renew: Renewal) -> int:
         where, renewed = "WHERE stream = ?1 AND last_ns BETWEEN ?2 AND ?3", []
-        for table, row, rollup, body in self._rows(
+        for table, row, rollup, body in self.rows(
             f"SELECT 'rolled_chunks', rowid, rollup, batch FROM rolled_chunks {where}"
             f" UNION ALL SELECT 'chunks', rowid, NULL, batch FROM chunks {where}",
             *(stream, *span),

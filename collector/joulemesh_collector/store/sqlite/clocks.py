@@ -37,24 +37,24 @@ class SqliteClocks(SqliteBase):
             "SELECT stream, agent, m.first_ns, m.last_ns FROM meetings AS m"
             " JOIN streams ON key = stream WHERE epoch = ? ORDER BY stream"
         )
-        return [Meeting(*row) for row in self._rows(query, epoch)]
+        return [Meeting(*row) for row in self.rows(query, epoch)]
 
     def add_wall_pairs(self, pairs: Sequence[tuple[int, int]], epoch: int = 0) -> None:
         with self._writing():
             self._add_wall_pairs(-epoch, pairs)
 
     def epochs(self) -> list[Epoch]:
-        return [Epoch(*row) for row in self._rows("SELECT * FROM epochs ORDER BY start_ns")]
+        return [Epoch(*row) for row in self.rows("SELECT * FROM epochs ORDER BY start_ns")]
 
     def wall_pairs(self, stream: int) -> list[tuple[int, int]]:
         query = "SELECT clock_ns, wall_ns FROM wall_pairs WHERE stream = ? ORDER BY clock_ns"
-        return self._rows(query, stream)
+        return self.rows(query, stream)
 
     def exchanges(self, stream: int, start_ns: int, end_ns: int) -> list[ClockExchange]:
-        return list(map(ClockExchange._make, self._rows(_AROUND, stream, start_ns, end_ns)))
+        return list(map(ClockExchange._make, self.rows(_AROUND, stream, start_ns, end_ns)))
 
     def stamp_near(self, stream: int, line_ns: int) -> int | None:
-        rows = self._rows(_STAMP_NEAR, stream, line_ns)
+        rows = self.rows(_STAMP_NEAR, stream, line_ns)
         return int(rows[0][0]) if rows else None
 
     def _add_wall_pairs(self, stream: int, pairs: Sequence[tuple[int, int]]) -> None:

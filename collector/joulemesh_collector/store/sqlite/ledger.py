@@ -17,12 +17,12 @@ class SqliteLedger(SqliteBase):
     def pages(self, window: Window) -> Iterator[tuple[Window, bytes]]:
         after_ns = window[0] - PAGE_NS
         query = "SELECT * FROM pages WHERE start_ns > ? AND start_ns < ? AND end_ns > ?"
-        while rows := self._rows(f"{query} ORDER BY 1 LIMIT 1", after_ns, window[1], window[0]):
+        while rows := self.rows(f"{query} ORDER BY 1 LIMIT 1", after_ns, window[1], window[0]):
             [(after_ns, end_ns, summary)] = rows
             yield (after_ns, end_ns), summary
 
     def page_detail(self, start_ns: int) -> bytes:
-        rows = self._rows("SELECT detail FROM page_details WHERE start_ns = ?", start_ns)
+        rows = self.rows("SELECT detail FROM page_details WHERE start_ns = ?", start_ns)
         return b"".join(row[0] for row in rows)
 
     def set_note(self, key: str, text: str) -> None:
@@ -30,5 +30,5 @@ class SqliteLedger(SqliteBase):
             db.execute("INSERT OR REPLACE INTO meta VALUES ('note ' || ?, ?)", (key, text))
 
     def note(self, key: str) -> str:
-        rows = self._rows("SELECT value FROM meta WHERE key = 'note ' || ?", key)
+        rows = self.rows("SELECT value FROM meta WHERE key = 'note ' || ?", key)
         return "".join(row[0] for row in rows)

@@ -38,13 +38,13 @@ class SqlitePruning(SqliteBase):
         streams = "streams WHERE first_ns IS NOT NULL"
         tables = "runs", streams, "batches", "chunks", "rolled_chunks", "thinned", "exchanges"
         query = "SELECT " + ", ".join(f"(SELECT count(*) FROM {table})" for table in tables)
-        runs, kept, batches, *chunks, exchanges = self._rows(query)[0]
+        runs, kept, batches, *chunks, exchanges = self.rows(query)[0]
         files = [self._path, self._path.with_name(f"{self._path.name}-wal")]
         size = sum(file.stat().st_size for file in files if file.exists())
         return Usage(database.FORMAT, size, runs, kept, batches, sum(chunks), exchanges)
 
     def room(self) -> Room:
-        [(used_bytes, unused_bytes)] = self._rows(
+        [(used_bytes, unused_bytes)] = self.rows(
             "SELECT (page_count - freelist_count) * page_size, freelist_count * page_size"
             " FROM pragma_page_count, pragma_freelist_count, pragma_page_size"
         )
@@ -56,11 +56,11 @@ class SqlitePruning(SqliteBase):
 
     def first_stamp(self, stream: int) -> int | None:
         firsts = (f"SELECT min(first_ns) FROM {table} WHERE stream = ?1" for table in _REMOVABLE)
-        rows = self._rows(" UNION ALL ".join(firsts), stream)
+        rows = self.rows(" UNION ALL ".join(firsts), stream)
         return min((at_ns for (at_ns,) in rows if at_ns is not None), default=None)
 
     def runs_marked_since(self, seen: int) -> tuple[list[str], int]:
-        rows = self._rows(
+        rows = self.rows(
             "SELECT run_id, max(marks.number), id IS NOT NULL FROM marks"
             " LEFT JOIN runs ON id = run_id WHERE marks.number > ? GROUP BY run_id",
             seen,
@@ -103,7 +103,7 @@ class SqlitePruning(SqliteBase):
         # Twice as many as a fit takes, since its span moves a little as a stream grows.
         inside = "SELECT sent_ns FROM exchanges WHERE stream = ? AND sent_ns > ? AND sent_ns < ?"
         edges = [
-            self._rows(
+            self.rows(
                 f"{inside} ORDER BY sent_ns {way} LIMIT 1 OFFSET ?",
                 *(stream, *span, 2 * EXCHANGES_AROUND),
             )
@@ -132,10 +132,10 @@ class SqlitePruning(SqliteBase):
 
     def pruned(self, stream: int) -> list[Window]:
         query = "SELECT first_ns, last_ns FROM pruned WHERE stream = ? ORDER BY first_ns"
-        return self._rows(query, stream)
+        return self.rows(query, stream)
 
     def forgotten(self, devices: Collection[str], span: Window) -> list[str]:
-        rows = self._rows(
+        rows = self.rows(
             "SELECT DISTINCT name FROM json_each(?) JOIN devices ON name = value"
             " JOIN forgotten USING (agent) WHERE last_ns >= ? AND first_ns <= ? ORDER BY name",
             dumps(list(devices)),
@@ -147,7 +147,7 @@ class SqlitePruning(SqliteBase):
         if not run_id:  # Streams of no one run have the empty id.
             return
         with self._writing() as db:
-            for (stream,) in self._rows("SELECT key FROM streams WHERE run_id = ?", run_id):
+            for (stream,) in self.rows("SELECT key FROM streams WHERE run_id = ?", run_id):
                 self._empty(stream)
             for table in (
                 "streams",
@@ -162,7 +162,7 @@ class SqlitePruning(SqliteBase):
             db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
 
     def shrink(self) -> None:
-        free = self._rows("PRAGMA freelist_count")[0][0]
+        free = self.rows("PRAGMA freelist_count")[0][0]
         try:
             for _ in range(0, free, _PAGES_PER_COMMIT):
                 self._db.executescript(f"PRAGMA incremental_vacuum({_PAGES_PER_COMMIT})")
@@ -180,7 +180,7 @@ class SqlitePruning(SqliteBase):
             for table, where in tables.items()
         )
         return sorted(
-            self._rows(f"{' UNION ALL '.join(each)} ORDER BY 1 LIMIT ?4", stream, *span, most)
+            self.rows(f"{' UNION ALL '.join(each)} ORDER BY 1 LIMIT ?4", stream, *span, most)
         )
 
     def _delete(self, rows: list[_Row]) -> None:

@@ -22,12 +22,12 @@ class SqliteRuns(SqliteBase):
             self._add_marks(None, marks)
 
     def run_ids(self, limit: int | None = None) -> list[str]:
-        rows = self._rows("SELECT id FROM runs ORDER BY number DESC LIMIT ?", limit or -1)
+        rows = self.rows("SELECT id FROM runs ORDER BY number DESC LIMIT ?", limit or -1)
         return [row[0] for row in rows]
 
     def run_entries(self, limit: int | None = None) -> list[RunEntry]:
         newest = f"(SELECT * FROM runs ORDER BY number DESC LIMIT {limit or 0:d})"
-        rows = self._rows(
+        rows = self.rows(
             "SELECT id, name, coalesce(labels, '{}'), start_ns, end_ns, attributed_j"
             f" FROM {newest if limit else 'runs'} LEFT JOIN run_labels AS l ON l.run_id = id"
             " LEFT JOIN run_spans AS s ON s.run_id = id LEFT JOIN results AS r ON r.run_id = id"
@@ -37,7 +37,7 @@ class SqliteRuns(SqliteBase):
 
     def naming(self, run_id: str) -> Naming:
         query = "SELECT name, labels FROM runs LEFT JOIN run_labels ON run_id = id WHERE id = ?"
-        for name, labels in self._rows(query, run_id):
+        for name, labels in self.rows(query, run_id):
             return Naming(name, dict(_labels_in(labels or "{}")))
         return Naming()
 
@@ -47,7 +47,7 @@ class SqliteRuns(SqliteBase):
 
     def find_run(self, id_or_name: str) -> str | None:
         query = "SELECT id FROM runs WHERE id = ?1 OR name = ?1 ORDER BY id = ?1 DESC, number DESC"
-        rows = self._rows(f"{query} LIMIT 1", id_or_name)
+        rows = self.rows(f"{query} LIMIT 1", id_or_name)
         return rows[0][0] if rows else None
 
     def runs_near(self, start_ns: int, end_ns: int, *, embedded: bool) -> list[str]:
@@ -55,10 +55,10 @@ class SqliteRuns(SqliteBase):
             "SELECT run_id FROM run_spans WHERE embedded = ? AND start_ns <= ?"
             " AND (end_ns IS NULL OR end_ns >= ?) ORDER BY start_ns"
         )
-        return [row[0] for row in self._rows(query, embedded, end_ns, start_ns)]
+        return [row[0] for row in self.rows(query, embedded, end_ns, start_ns)]
 
     def cluster_runs(self, start_ns: int, end_ns: int) -> list[ClusterRun]:
-        rows = self._rows(
+        rows = self.rows(
             "SELECT id, name, coalesce(labels, '{}'), start_ns, end_ns,"
             " (SELECT count(*) FROM marks WHERE run_id = id), id IN scheduled_runs"
             " FROM run_spans NOT INDEXED JOIN runs ON id = run_spans.run_id"
@@ -72,14 +72,14 @@ class SqliteRuns(SqliteBase):
         ]
 
     def marking_streams(self) -> set[int]:
-        return {row[0] for row in self._rows("SELECT DISTINCT stream FROM marks") if row[0]}
+        return {row[0] for row in self.rows("SELECT DISTINCT stream FROM marks") if row[0]}
 
     def set_system(self, system_json: str) -> None:
         with self._writing() as db:
             db.execute("INSERT OR REPLACE INTO meta VALUES ('system', ?)", (system_json,))
 
     def system(self) -> str:
-        return "".join(row[0] for row in self._rows("SELECT value FROM meta WHERE key = 'system'"))
+        return "".join(row[0] for row in self.rows("SELECT value FROM meta WHERE key = 'system'"))
 
     def put_result(self, run_id: str, result: Result, report: bytes) -> None:
         *joules, work = result.totals
@@ -94,7 +94,7 @@ class SqliteRuns(SqliteBase):
             )
 
     def result(self, run_id: str) -> Result | None:
-        for *joules, work, basis in self._rows(
+        for *joules, work, basis in self.rows(
             "SELECT total_j, low_j, high_j, measured_j, attributed_j, work, basis"
             " FROM results JOIN result_reports USING (run_id) WHERE run_id = ?",
             run_id,
@@ -104,13 +104,13 @@ class SqliteRuns(SqliteBase):
 
     def result_report(self, run_id: str, result: Result) -> bytes:
         query = "SELECT report FROM result_reports WHERE run_id = ? AND basis = ?"
-        return b"".join(row[0] for row in self._rows(query, run_id, result.basis))
+        return b"".join(row[0] for row in self.rows(query, run_id, result.basis))
 
     def run_system(self, run_id: str) -> str:
-        return "".join(row[0] for row in self._rows("SELECT system FROM runs WHERE id = ?", run_id))
+        return "".join(row[0] for row in self.rows("SELECT system FROM runs WHERE id = ?", run_id))
 
     def marks(self, run_id: str) -> list[StoredMark]:
-        rows = self._rows("SELECT stream, mark FROM marks WHERE run_id = ? ORDER BY rowid", run_id)
+        rows = self.rows("SELECT stream, mark FROM marks WHERE run_id = ? ORDER BY rowid", run_id)
         return [StoredMark(stream, marks_pb2.Mark.FromString(mark)) for stream, mark in rows]
 
     def _add_marks(self, stream: int | None, marks: Iterable[marks_pb2.Mark]) -> None:

@@ -45,7 +45,7 @@ class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteL
 
     def cursors(self, spool_ids: Iterable[str]) -> dict[str, int]:
         query = "SELECT spool_id, cursor FROM streams JOIN json_each(?) ON spool_id = value"
-        return dict(self._rows(query, json.dumps(list(spool_ids))))
+        return dict(self.rows(query, json.dumps(list(spool_ids))))
 
     def note_refusal(self, stream: int, line_ns: int) -> None:
         with self._writing() as db:
@@ -56,7 +56,7 @@ class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteL
             )
 
     def refusals(self) -> list[tuple[str, Window]]:
-        rows = self._rows(
+        rows = self.rows(
             "SELECT agent, json_extract(value, '$[0]'), json_extract(value, '$[1]') FROM meta"
             " CROSS JOIN streams ON streams.key = CAST(substr(meta.key, 9) AS INTEGER)"
             " WHERE meta.key GLOB 'refused *' AND cursor = 0"
@@ -88,10 +88,10 @@ class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteL
         return self._streams(f"run_id = '' AND agent IN ({agents})", json.dumps(list(devices)))
 
     def devices(self) -> dict[str, str]:
-        return dict(self._rows("SELECT name, role FROM devices ORDER BY role <> 'node'"))
+        return dict(self.rows("SELECT name, role FROM devices ORDER BY role <> 'node'"))
 
     def layouts(self, stream: int) -> list[readings_pb2.Layout]:
-        rows = self._rows("SELECT layout FROM layouts WHERE stream = ? ORDER BY id", stream)
+        rows = self.rows("SELECT layout FROM layouts WHERE stream = ? ORDER BY id", stream)
         return [readings_pb2.Layout.FromString(row[0]) for row in rows]
 
     def batches(self, stream: int, start_ns: int, end_ns: int) -> Iterator[ingest_pb2.Batch]:
@@ -115,19 +115,19 @@ class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteL
             f" UNION ALL SELECT last_ns, NULL, NULL, batch FROM thinned {where}"
         )
         # SQLite would copy every blob to sort it.
-        return sorted(self._rows(query, stream, *span), key=itemgetter(0))
+        return sorted(self.rows(query, stream, *span), key=itemgetter(0))
 
     def last_batch(self, stream: int) -> ingest_pb2.Batch | None:
         query = "SELECT batch FROM batches WHERE stream = ? ORDER BY sequence DESC LIMIT 1"
-        rows = self._rows(query, stream)
+        rows = self.rows(query, stream)
         return ingest_pb2.Batch.FromString(rows[0][0]) if rows else None
 
     def losses(self, stream: int) -> list[Loss]:
         query = "SELECT batches, after_ns, before_ns, reason FROM losses WHERE stream = ?"
-        return [Loss(*row) for row in self._rows(query, stream)]
+        return [Loss(*row) for row in self.rows(query, stream)]
 
     def _streams(self, where: str, *parameters: object) -> list[Stream]:
-        rows = self._rows(f"{_STREAMS} WHERE {where} ORDER BY key", *parameters)
+        rows = self.rows(f"{_STREAMS} WHERE {where} ORDER BY key", *parameters)
         return [
             Stream(key, ingest_pb2.Origin.FromString(origin), cursor, first, last, bool(final))
             for key, origin, cursor, first, last, final in rows
@@ -162,7 +162,7 @@ class SqliteStore(SqliteClocks, SqliteRuns, SqliteChunks, SqlitePruning, SqliteL
         db = self._db
         query = "SELECT cursor, last_ns FROM streams WHERE key = ?"
         if (row := db.execute(query, (stream,)).fetchone()) is None:
-            if self._rows(
+            if self.rows(
                 "SELECT 1 FROM sqlite_sequence WHERE name = 'streams' AND seq >= ?", stream
             ):
                 return False  # Its run was deleted.
