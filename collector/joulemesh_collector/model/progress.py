@@ -9,7 +9,7 @@ Listener = Callable[[str, int, int], None]
 """Takes a stage's name, its steps done, and its steps in all. Stages may nest."""
 
 _Item = TypeVar("_Item")
-_LISTENER: ContextVar[Listener | None] = ContextVar("listener", default=None)
+_LISTENER: ContextVar[Listener] = ContextVar("listener", default=lambda *_: None)
 
 
 @contextmanager
@@ -24,9 +24,6 @@ def reported_to(listener: Listener) -> Iterator[None]:
 def steps(stage: str, items: Collection[_Item]) -> Iterator[_Item]:
     """The items, each of which counts as done once the next is asked for."""
     listener = _LISTENER.get()
-    if listener is None:
-        yield from items
-        return
     for done, item in enumerate(items):
         listener(stage, done, len(items))
         yield item

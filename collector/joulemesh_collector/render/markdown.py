@@ -14,11 +14,11 @@ def markdown(report: Report) -> str:
     blocks = [f"# Energy of {markdown_text(str(title(report)))}"]
     blocks += [f"> **{each.title}.** {markdown_text(each.text)}" for each in notices(report)]
     if len(report.runs) > 1:
-        blocks += [_lines(phrases.together(report)), markdown_table(*tables.runs(report))]
+        blocks += [_lines(phrases.answer(report)), markdown_table(*tables.runs(report))]
         for run, label in zip(report.runs, tables.labels(report.runs), strict=True):
             blocks += [f"## {markdown_text(label)}", *_run(run, phrases.headline(run))]
     else:
-        blocks += _run(report.runs[0], phrases.alone(report))
+        blocks += _run(report.runs[0], phrases.answer(report))
     blocks.append(markdown_text(scores.difference(report) or ""))
     for name, rulings in rules.checklists(report).items():
         rows = [(c.id, rules.WORDS[c.verdict], c.rule, evidence) for c, evidence, _ in rulings]

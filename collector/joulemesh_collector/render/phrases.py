@@ -4,6 +4,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.grouping import added_up, grouped
 from joulemesh_collector.model.report import (
     NOTABLE_BYTES_PER_S,
     Dynamics,
@@ -130,20 +131,18 @@ def _files(lines: Sequence[str]) -> Iterator[Line]:
         yield "", f"and {len(lines) - _MOST_FILES:,} more; --json has them all"
 
 
-def alone(report: Report) -> Iterator[Line]:
-    """The answer of a report of one run."""
-    yield from headline(report.runs[0])
-    if report.mlperf:
-        yield "MLPerf", scores.score(report.mlperf)
-
-
-def together(report: Report) -> Iterator[Line]:
-    yield from _summed(report)
-    yield from _files(list(dict.fromkeys(line for run in report.runs for line in run.files)))
+def answer(report: Report) -> Iterator[Line]:
+    """That of its one run, or of all its runs together."""
+    if len(report.runs) > 1:
+        yield from _summed(report)
+        yield from _files(list(dict.fromkeys(line for run in report.runs for line in run.files)))
+    else:
+        yield from headline(report.runs[0])
+        if report.mlperf:
+            yield "MLPerf", scores.score(report.mlperf)
 
 
 def _summed(report: Report) -> Iterator[Line]:
-    """The answer of several runs."""
     summary, figures = report.summary, list(efficiencies(report.summary, report.runs))
     storage = any(run.tests_storage() for run in report.runs)
     if storage:
@@ -184,11 +183,8 @@ def _result(result: Result, runs: Sequence[RunReport]) -> Iterator[Line]:
 
 
 def network_traffic(run: RunReport) -> str:
-    sent: dict[str, float] = defaultdict(float)
-    for device in run.devices:
-        for key, amount in device.traffic.items():
-            if key.endswith("_tx") and device.role == "node":
-                sent[key.removesuffix("_tx")] += amount
+    traffic = (each for node in run.devices if node.role == "node" for each in node.traffic.items())
+    sent = added_up((key.removesuffix("_tx"), n) for key, n in traffic if key.endswith("_tx"))
     least = NOTABLE_BYTES_PER_S * max(run.duration_s, 10)
     return ", ".join(f"{units.si(n, 'B')} sent over {key}" for key, n in sent.items() if n >= least)
 
@@ -211,26 +207,23 @@ def facility(figures: Facility, *, split: bool = False) -> Iterator[Line]:
         by = "the facility meter" if figures.measured_by == "facility" else "metered cooling alone"
         pue = _ranged(figures.measured_pue, figures.measured_pue_low, figures.measured_pue_high, "")
         yield "Partial PUE", f"{pue} during this run, from {by}"
-    if figures.cost is not None:
-        cost = _ranged(figures.cost, figures.cost_low, figures.cost_high, figures.currency or "")
-        yield "Cost", f"{cost}, of {over}{_by_file(figures.price_from)}"
-    elif figures.price_from:
-        yield "Cost", f"unknown: prices are missing from {figures.price_from}"
-    if figures.co2e_kg is not None:
-        co2e = _ranged(figures.co2e_kg, figures.co2e_low_kg, figures.co2e_high_kg, "kg")
-        yield "CO2e", f"{co2e}, of {over}{_by_file(figures.carbon_from)}"
-    elif figures.carbon_from:
-        yield "CO2e", f"unknown: intensities are missing from {figures.carbon_from}"
-    if figures.water_l is not None:
-        water = _ranged(figures.water_l, figures.water_low_l, figures.water_high_l, "L")
+    cost = _ranged(figures.cost, figures.cost_low, figures.cost_high, figures.currency or "")
+    co2e = _ranged(figures.co2e_kg, figures.co2e_low_kg, figures.co2e_high_kg, "kg")
+    for label, said, factors, file in (
+        ("Cost", cost, "prices", figures.price_from),
+        ("CO2e", co2e, "intensities", figures.carbon_from),
+    ):
+        if said:
+            yield label, f"{said}, of {over}" + f", by {file}" * bool(file)
+        elif file:
+            yield label, f"unknown: {factors} are missing from {file}"
+    if water := _ranged(figures.water_l, figures.water_low_l, figures.water_high_l, "L"):
         yield "Water", f"{water}, of the IT energy"
 
 
-def _by_file(source: str | None) -> str:
-    return f", by {source}" if source else ""
-
-
-def _ranged(value: float, low: float | None, high: float | None, unit: str) -> str:
+def _ranged(value: float | None, low: float | None, high: float | None, unit: str) -> str:
+    if value is None:
+        return ""
     said = f"{units.number(value)} {unit}".strip()
     if low is None or high is None:
         return said
@@ -331,9 +324,7 @@ def efficiencies(of: RunReport | Summary, runs: Sequence[RunReport]) -> Iterator
 
 def condensed(findings: Sequence[tuple[str, Finding]]) -> Iterator[tuple[Finding, str]]:
     """Findings, each with its run's name, as a few of each code; the last one tells of the rest."""
-    alike: dict[tuple[str, str], list[tuple[str, Finding]]] = defaultdict(list)
-    for run, finding in findings:
-        alike[finding.severity, finding.code].append((run, finding))
+    alike = grouped(findings, lambda pair: (pair[1].severity, pair[1].code))
     for key in sorted(alike, key=lambda key: ("error", "warning", "info").index(key[0])):
         group = alike[key]
         shown = group if len(group) <= _MOST_ALIKE else group[:1]

@@ -39,7 +39,7 @@ class Share(NamedTuple):
 
 def report_page(report: Report) -> str:
     script, several = _script(), len(report.runs) > 1
-    lines = list(phrases.together(report) if several else phrases.alone(report))
+    lines = list(phrases.answer(report))
     return page(
         "report.html",
         report=report,

@@ -1,6 +1,5 @@
 """Each MLPerf suite's own figures in one line."""
 
-from collections.abc import Callable
 from statistics import fmean
 
 from joulemesh_collector.model.report import Report, SuiteFigures
@@ -47,16 +46,10 @@ def _rates(figures: SuiteFigures) -> str:
     return f"{said}{recall}, by {whose} arithmetic"
 
 
-_SUITES: dict[str, Callable[[SuiteFigures], str]] = {
-    "training": _training,
-    "storage": _rates,
-    "endpoints": _rates,
-    "inference": _inference,
-}
-
-
 def score(figures: SuiteFigures) -> str:
-    said = _SUITES[str(figures["suite"])](figures)
+    said = {"training": _training, "inference": _inference}.get(str(figures["suite"]), _rates)(
+        figures
+    )
     return f"{said}. This is no official or verified MLPerf result."
 
 

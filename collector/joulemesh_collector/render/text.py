@@ -35,7 +35,7 @@ def _run(report: Report) -> Iterator[RenderableType]:
     yield title
     if run.labels:
         yield text(label_text(run.labels), "dim")
-    yield _lines(phrases.alone(report))
+    yield _lines(phrases.answer(report))
     if run.energy is not None and len(run.devices) > 1:
         shown = tables.notable_devices(run.devices)
         yield terminal.table(tables.devices(shown), spare="Mean power")
@@ -51,7 +51,7 @@ def _run(report: Report) -> Iterator[RenderableType]:
 
 def _runs(report: Report) -> Iterator[RenderableType]:
     yield terminal.table(tables.runs(report), spare="Mean power")
-    if lines := list(phrases.together(report)):
+    if lines := list(phrases.answer(report)):
         yield _lines(lines)
 
 

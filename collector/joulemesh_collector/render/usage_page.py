@@ -1,10 +1,10 @@
 """Usage as one self-contained HTML page, with its rows stacked over time."""
 
-from collections import Counter, defaultdict
 from datetime import datetime, tzinfo
 
 import numpy as np
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.trace import Floats
 from joulemesh_collector.model.usage import Row, Usage
 from joulemesh_collector.render import time_chart, units
@@ -41,11 +41,8 @@ def usage_page(usage: Usage, zone: tzinfo | None) -> str:
 
 def _layers(usage: Usage) -> dict[_Layer, list[Row]]:
     """From the bottom: the largest users, all other runs, and what is unallocated."""
-    rows, joules = defaultdict(list), Counter[tuple[str, ...]]()
-    for row in usage.rows:
-        rows[key := tuple(keys_of(usage, row, unallocated=False))].append(row)
-        joules.update({key: row.energy_j})
-    ranked = [key for key, _ in joules.most_common()]
+    rows = grouped(usage.rows, lambda row: tuple(keys_of(usage, row, unallocated=False)))
+    ranked = sorted(rows, key=lambda key: -sum(row.energy_j for row in rows[key]))
     layers = {(", ".join(key), c): rows[key] for key, c in zip(ranked, _COLOURS, strict=False)}
     if rest := ranked[len(_COLOURS) :]:
         label = ", ".join(rest[0]) if len(rest) == 1 else f"{len(rest):,} others"

@@ -77,7 +77,7 @@ def test_the_supplies_losses_reach_every_interval():
     assert (detail.low, detail.high) == pytest.approx((9e5 / 104_500, 9e5 / 85_500))
     said = dict(reversed(list(phrases.headline(run))))
     assert "+16%/-5.0%" in said["Energy"]
-    assert "+16%/-5.0%" in dict(phrases.together(whole))["Mean energy"]
+    assert "+16%/-5.0%" in dict(phrases.answer(whole))["Mean energy"]
     assert "+5.3%/-14%" in said["Efficiency"]
     assert "kJ/-2." in said["Above idle"]
     assert "state the meter's side" in said["95% interval"]

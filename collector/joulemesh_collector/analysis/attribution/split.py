@@ -15,6 +15,7 @@ from joulemesh_collector.analysis.attribution.shares import Share
 from joulemesh_collector.analysis.integrate.curve import Flags, Span
 from joulemesh_collector.analysis.uncertainty import budget
 from joulemesh_collector.analysis.uncertainty.budget import Budget
+from joulemesh_collector.model.grouping import added_up
 from joulemesh_collector.model.holder import Holder, Use
 from joulemesh_collector.model.run import seconds_since
 from joulemesh_collector.model.trace import Floats
@@ -286,10 +287,8 @@ class Split:
 
 def _without_negatives(parts: Sequence[Part], scale: float) -> Iterator[Part]:
     """Where a container reads less than its contents, they make up for it."""
-    net_j, positive_j = defaultdict[str | None, float](float), defaultdict[str | None, float](float)
-    for part in parts:
-        net_j[part.run] += part.energy_j
-        positive_j[part.run] += max(0.0, part.energy_j)
+    net_j = added_up((part.run, part.energy_j) for part in parts)
+    positive_j = added_up((part.run, max(0.0, part.energy_j)) for part in parts)
     for part in parts:
         kept = max(0.0, net_j[part.run]) / positive_j[part.run] if part.energy_j > 0 else 0.0
         part.energy_j *= scale * kept

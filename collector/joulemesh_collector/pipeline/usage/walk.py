@@ -13,6 +13,7 @@ from joulemesh_collector.analysis.accounting import nesting
 from joulemesh_collector.analysis.accounting.account import Account, account
 from joulemesh_collector.analysis.attribution import work
 from joulemesh_collector.analysis.attribution.split import Split
+from joulemesh_collector.model.grouping import added_up
 from joulemesh_collector.model.holder import Holder
 from joulemesh_collector.model.membership import Member, membership
 from joulemesh_collector.model.run import Run, Window, seconds_since
@@ -327,7 +328,7 @@ def _payers(scene: _Scene, wanted: Collection[str], tallies: Sequence["_Tally"])
 
 
 def _book(scene: _Scene, tally: "_Tally", payers: Mapping[str, str], sheet: Sheet) -> None:
-    booked_j, held_j = defaultdict[str, float](float), defaultdict[str, float](float)
+    booked_j: dict[str, float] = defaultdict(float)
     for part in tally.split.parts():
         if part.run is None:
             device = [part.account.device.name]
@@ -336,9 +337,8 @@ def _book(scene: _Scene, tally: "_Tally", payers: Mapping[str, str], sheet: Shee
         elif payer := payers.get(part.run):
             sheet.add(tally.piece, sheet.runs[payer], part)
             booked_j[(part.counting or part.account).device.name] += part.energy_j
-    for (name, run_id), joules in tally.split.held_j.items():
-        held_j[name] += joules if run_id in scene.runs else 0.0
-    for name, joules in held_j.items():
+    held_j = ((name, j) for (name, run_id), j in tally.split.held_j.items() if run_id in scene.runs)
+    for name, joules in added_up(held_j).items():
         if joules - booked_j[name] > 1e-9 * joules:
             sheet.add_others(tally.piece, name, joules - booked_j[name])
     sheet.work += [
