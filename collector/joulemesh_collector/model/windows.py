@@ -24,3 +24,7 @@ def united(windows: Iterable[tuple[N, N]]) -> list[tuple[N, N]]:
 
 def common(these: Iterable[tuple[N, N]], those: Sequence[tuple[N, N]]) -> list[tuple[N, N]]:
     return united((max(a, c), min(b, d)) for a, b in these for c, d in those)
+
+
+def length(windows: Iterable[tuple[N, N]]) -> N:
+    return sum(end - start for start, end in windows)

@@ -10,7 +10,7 @@ from joulemesh_collector.analysis.accounting import counted_power
 from joulemesh_collector.analysis.report.build import report_run
 from joulemesh_collector.formats import bundle
 from joulemesh_collector.model import marks
-from joulemesh_collector.model.stay import Stay
+from joulemesh_collector.model.stay import Stay, of_job
 from joulemesh_collector.model.trace import DeviceClock
 from joulemesh_proto.channels import UNSTATED, WORK
 from peers.builders.recordings import (
@@ -61,6 +61,16 @@ def test_a_node_counts_once_and_only_while_a_pod_is_there():
     edges = np.array([0, 65, 100.0])
     second = accounts(made)[1]
     assert counted_power.mean_power_w(second, edges) * np.diff(edges) == pytest.approx([1500, 4500])
+
+
+def test_the_clock_is_doubted_at_each_edge_of_a_suspended_job_for_its_gpus_too():
+    stays = of_job("n1", (ns(0), ns(30))), of_job("n1", (ns(60), ns(100)))
+    made = recording(*node(), stays=stays, gpus=("1",))
+    energy = report_run(replace(made, clocks={"n1": DeviceClock(0.0, 0.0)})).energy
+    assert energy.own_gpus_j == pytest.approx(20 * 70)
+    terms = {each.name: each.half_width_j for each in energy.part_uncertainty["own_gpus_j"].terms}
+    # Four edges, each known to a second, at 20 W.
+    assert terms["clock"] == pytest.approx(4 * 20)
 
 
 def test_a_rack_that_counts_for_the_whole_time_says_so():

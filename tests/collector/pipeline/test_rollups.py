@@ -1,6 +1,7 @@
 """A large run's report, made from rollups, against the truth and against decoding everything."""
 
 import sys
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -8,6 +9,7 @@ import pytest
 
 from joulemesh_collector.analysis.accounting import counted_power, peak
 from joulemesh_collector.analysis.integrate.rolled import Rolled
+from joulemesh_collector.analysis.report.accumulate import Tally
 from joulemesh_collector.model.membership import membership
 from joulemesh_collector.model.system import System
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
@@ -62,18 +64,19 @@ def both(store, monkeypatch):
             runs=[run_id], system_json=msgspec.json.encode(described), rules=["green500"]
         )
 
-        def watch(run, account, spans):
+        def watch(account):
             series = account.device.series
             rolled.update(s.channel.name for s in series if isinstance(s.block, Rolled))
-            edges = np.linspace(*spans[0], 11)
+            edges = np.linspace(*account.spans[0], 11)
             watts = counted_power.mean_power_w(account, edges)
             assert watts @ np.diff(edges) == pytest.approx(account.energy_j, rel=1e-4)
 
+        monkeypatch.setattr(stored, "Tally", partial(Tally, watcher=watch))
         monkeypatch.setattr(energy, "LARGE_READINGS", sys.maxsize)
-        whole = stored.report(store, request, ns(1000), watch).runs[0]
+        whole = stored.report(store, request, ns(1000)).runs[0]
         assert not rolled
         monkeypatch.setattr(energy, "LARGE_READINGS", 0)
-        outlined = stored.report(store, request, ns(1000), watch).runs[0]
+        outlined = stored.report(store, request, ns(1000)).runs[0]
         assert_alike(outlined, whole)
         return outlined, rolled
 

@@ -6,14 +6,14 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 from joulemesh_collector.analysis.accounting.correction import Correction, correction_for
-from joulemesh_collector.analysis.accounting.meters import Meter, best, read_meters
+from joulemesh_collector.analysis.accounting.meters import Feed, Meter, best, read_meters
 from joulemesh_collector.analysis.accounting.presence import Holdings, Visit
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.series import Series
 from joulemesh_collector.analysis.quality.cross_checks import judge
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.system import DeviceSpec
-from joulemesh_collector.model.windows import common
+from joulemesh_collector.model.windows import common, length
 from joulemesh_proto.channels import UNSTATED, Channel, Role
 
 # What holds a part even where their sources, being different ones, cannot say so.
@@ -37,6 +37,8 @@ class Device:
     clock_bound_s: float | None = None
     visits: list[Visit] | None = None
     """Those of the run's pods. None if the run is not made of pods."""
+    faults: Sequence[Finding] = ()
+    """For which its series were mended."""
     channels: list[Channel] = field(init=False)
     """Of the series, which may be released."""
 
@@ -50,12 +52,6 @@ class Device:
     @property
     def share(self) -> float:
         return self.spec.share or 1.0
-
-    def present(self, spans: Sequence[Span]) -> list[Span]:
-        """The part of those spans for which the run is charged."""
-        if not self.visits:
-            return list(spans)
-        return common((visit.span for visit in self.visits), spans) or [(spans[0][0],) * 2]
 
 
 @dataclass(frozen=True)
@@ -84,6 +80,15 @@ class Account:
         return replace(self, correction=None) if self.correction else self
 
     @property
+    def duration_s(self) -> float:
+        return length(self.spans)
+
+    @property
+    def feeds(self) -> list[Feed]:
+        """Of the meters that count."""
+        return [feed for meter in self.counted for feed in meter.feeds]
+
+    @property
     def gain(self) -> float:
         return self.correction.fit.gain if self.correction else 1.0
 
@@ -95,8 +100,8 @@ class Account:
     @property
     def steady_j(self) -> float:
         """What follows no meter's curve, and is spread evenly over `spans`."""
-        seconds = self.counted[0].duration_s if self.correction else 0.0
-        return self.declared_j + self.device.share * self.offset_w * seconds
+        offset_j = self.offset_w * self.duration_s if self.correction else 0.0
+        return self.declared_j + self.device.share * offset_j
 
     @property
     def read(self) -> bool:
@@ -109,7 +114,7 @@ class Account:
 
     @property
     def whole(self) -> bool:
-        return bool(self.declared_j) or any(_encloses_device(meter) for meter in self.counted)
+        return bool(self.declared_j) or any(meter.whole for meter in self.counted)
 
     @property
     def energy_j(self) -> float:
@@ -127,7 +132,7 @@ class Account:
 
     @property
     def estimated_j(self) -> float:
-        filled_j = sum(max(0.0, meter.energy_j - meter.measured_j) for meter in self.counted)
+        filled_j = sum(meter.estimated_j for meter in self.counted)
         return self.device.share * filled_j * self._corrected_by
 
     @property
@@ -172,7 +177,7 @@ class Account:
     def release(self) -> None:
         """Let go of the readings. Its joules, coverage and boundaries stay."""
         self.device.series.clear()
-        for meter in self.meters + [meter for meter, _ in (self.held.own if self.held else ())]:
+        for meter in self.meters + (self.held.own if self.held else []):
             meter.members = meter.feeds = ()
 
     def by_part_j(self) -> dict[str, float]:
@@ -180,22 +185,22 @@ class Account:
         return {each: share * sum(m.energy_j for m in parts[each]) for each in parts}
 
 
-def account(device: Device, spans: Sequence[Span]) -> Account:
-    spans = device.present(spans)
+def account(device: Device, spans: list[Span]) -> Account:
+    if device.visits:
+        spans = common((visit.span for visit in device.visits), spans) or [(spans[0][0],) * 2]
     meters = read_meters(device.series, spans)
     parts = _parts([meter for meter in meters if meter.part])
     holders = _holders(parts, device.channels)
     outermost = [meter for name, meter in parts.items() if name not in holders]
     known_extent = [meter for meter in outermost if meter.channel.boundary != UNSTATED]
-    whole = [meter for meter in meters if _encloses_device(meter)]
+    whole = [meter for meter in meters if meter.whole]
     verdict = judge(device.spec, whole, known_extent, list(parts.values()))
     unstated = [meter for meter in meters if not meter.part and meter not in whole]
     counted = [best(verdict.sound)] if verdict.sound else _counted_in_parts(unstated, outermost)
     declared_j = 0.0
     if device.spec.declared_w and not any(m in whole and m.coverage > 0 for m in counted):
-        duration_s = sum(end - start for start, end in spans)
-        counted, declared_j = [], device.spec.declared_w * device.share * duration_s
-    correction, remarks = correction_for(device.spec, counted, device.series, spans)
+        counted, declared_j = [], device.spec.declared_w * device.share * length(spans)
+    correction, remarks = correction_for(device.spec, counted, device.series)
     return Account(
         device,
         meters,
@@ -208,10 +213,6 @@ def account(device: Device, spans: Sequence[Span]) -> Account:
         spans,
         correction=correction,
     )
-
-
-def _encloses_device(meter: Meter) -> bool:
-    return meter.channel.encloses_device and not meter.part
 
 
 def _counted_in_parts(outer: list[Meter], outermost: list[Meter]) -> list[Meter]:

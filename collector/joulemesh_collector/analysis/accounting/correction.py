@@ -6,7 +6,6 @@ from dataclasses import dataclass
 import numpy as np
 
 from joulemesh_collector.analysis.accounting.meters import Meter, enclosed
-from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.series import Series
 from joulemesh_collector.analysis.uncertainty.accuracy import calibration_of
 from joulemesh_collector.model.calibration import Fit
@@ -30,7 +29,7 @@ class Correction:
 
 
 def correction_for(
-    spec: DeviceSpec, counted: Sequence[Meter], series: Sequence[Series], spans: Sequence[Span]
+    spec: DeviceSpec, counted: Sequence[Meter], series: Sequence[Series]
 ) -> tuple[Correction | None, list[Finding]]:
     """`series` are all of the device's."""
     calibration = spec.calibration
@@ -43,7 +42,7 @@ def correction_for(
     if not calibration_of(meter, spec):
         return None, []
     mean_w = meter.energy_j / (meter.duration_s or 1.0)
-    extrapolation_j = (_SLOPE_ERROR + abs(fit.gain - 1)) * _beyond_range_j(meter, fit, spans)
+    extrapolation_j = (_SLOPE_ERROR + abs(fit.gain - 1)) * _beyond_range_j(meter, fit)
     # Far below the range, a negative offset could exceed what was read.
     correction = Correction(fit, max(fit.offset_w, -fit.gain * mean_w), extrapolation_j)
     if extrapolation_j <= _NOTABLE * meter.energy_j:
@@ -81,14 +80,13 @@ def _unusable(calibration: Calibration, counted: Meter, names: Sequence[str]) ->
     return None
 
 
-def _beyond_range_j(meter: Meter, fit: Fit, spans: Sequence[Span]) -> float:
+def _beyond_range_j(meter: Meter, fit: Fit) -> float:
     """The integral of its distance from the range, in means as long as those that were fitted."""
-    curves = [curve for feed in meter.feeds if (curve := feed.series.curve_for(spans))]
     step_s, joules = max(fit.step_s, meter.duration_s / _MOST_STEPS), 0.0
-    for start, end in spans:
+    for start, end in meter.spans:
         edges = np.linspace(start, end, 1 + max(1, int((end - start) / step_s)))
         seconds = np.diff(edges)
-        read_j = meter.scale * sum(np.diff(curve.total_at(edges)) for curve in curves)
+        read_j = meter.scale * sum(np.diff(curve.total_at(edges)) for curve in meter.curves)
         nearest_j = np.clip(read_j, fit.low_w * seconds, fit.high_w * seconds)
         joules += float(np.abs(read_j - nearest_j).sum())
     return joules

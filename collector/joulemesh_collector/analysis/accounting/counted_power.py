@@ -1,25 +1,19 @@
 """What a report counts of each device, as power over time."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from itertools import product
 
 import numpy as np
 
-from joulemesh_collector.analysis.accounting import nesting
-from joulemesh_collector.analysis.accounting.account import Account, Device, account
-from joulemesh_collector.analysis.integrate.curve import Curve, Flags, Span
+from joulemesh_collector.analysis.accounting.account import Account
+from joulemesh_collector.analysis.integrate.curve import Flags, Span
 from joulemesh_collector.analysis.integrate.series import Series, stated_refresh_s
 from joulemesh_collector.model.run import Phase, Run, seconds_since
 from joulemesh_collector.model.trace import Floats
 
 
-def settled(members: Sequence[Device], spans: Sequence[Span]) -> list[Account]:
-    return nesting.settled([account(device, spans) for device in members])
-
-
 def whole_span(run: Run) -> Span:
-    origin_ns, end_ns = run.span
-    return 0.0, (end_ns - origin_ns) / 1e9
+    return seconds_since(run.span[0], run.span)
 
 
 def spans_of(phase: Phase, run: Run) -> list[Span]:
@@ -29,7 +23,7 @@ def spans_of(phase: Phase, run: Run) -> list[Span]:
 
 
 def series_of(account: Account) -> list[Series]:
-    return [feed.series for meter in account.counted for feed in meter.feeds]
+    return [feed.series for feed in account.feeds]
 
 
 def refresh_s(account: Account, spans: Sequence[Span]) -> float | None:
@@ -39,20 +33,17 @@ def refresh_s(account: Account, spans: Sequence[Span]) -> float | None:
         return None
     usual = (max(each.refresh_s, stated_refresh_s(each.channel)) for each in series)
     # A meter that skips every fourth second has a usual step of 1 s, and no gap.
-    feeds = (feed for meter in account.counted for feed in meter.feeds)
-    mean = (feed.integral.measured_s / (feed.series.readings(spans) + 1) for feed in feeds)
+    mean = (feed.integral.measured_s / (feed.series.readings(spans) + 1) for feed in account.feeds)
     return max(*usual, *mean)
 
 
 def mean_power_w(account: Account, edges: Floats) -> Floats:
-    """Between each two edges of one window, so that these means add up to the account's energy."""
-    window = float(edges[0]), float(edges[-1])
-    there = account.spans if account.device.visits else [window]
-    cuts = [edges.clip(*span) for span in there]
-    steady_w = account.steady_j / (sum(end - start for start, end in there) or 1.0)
-    totals = sum(steady_w * cut for cut in cuts)
-    for (weight, curve), cut in product(_curves(account, [window]), cuts):
-        totals += weight * curve.total_at(cut)
+    """Between each two edges. Over all of its time, these means add up to the account's energy."""
+    cuts = [edges.clip(*span) for span in account.spans]
+    totals: Floats = account.steady_j / (account.duration_s or 1.0) * np.sum(cuts, axis=0)
+    for meter, cut in product(account.counted, cuts):
+        weight = account.device.share * account.gain * meter.scale
+        totals += weight * sum(curve.total_at(cut) for curve in meter.curves)
     return np.diff(totals) / np.diff(edges)
 
 
@@ -60,7 +51,7 @@ def gaps(account: Account, window: Span) -> list[Span]:
     """The stretches in which some feed's power is estimated. They may overlap."""
     if any(meter.silent for meter in account.counted):
         return [window]
-    return [hole for _, curve in _curves(account, [window]) for hole in curve.holes(*window)]
+    return [hole for m in account.counted for curve in m.curves for hole in curve.holes(*window)]
 
 
 def touched(edges: Floats, holes: Sequence[Span]) -> Flags:
@@ -69,10 +60,3 @@ def touched(edges: Floats, holes: Sequence[Span]) -> Flags:
     for start, end in holes:
         flags[max(0, np.searchsorted(edges, start, "right") - 1) : np.searchsorted(edges, end)] = 1
     return flags
-
-
-def _curves(account: Account, spans: Sequence[Span]) -> Iterator[tuple[float, Curve]]:
-    for meter in account.counted:
-        for feed in meter.feeds:
-            if (curve := feed.series.curve_for(spans)) is not None:
-                yield account.device.share * account.gain * meter.scale, curve

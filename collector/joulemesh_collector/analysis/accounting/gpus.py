@@ -1,11 +1,10 @@
 """Which GPUs are a run's own, and what the others on its nodes were doing."""
 
 import re
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
 
 from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.accounting.meters import Meter, part_name
-from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.model.finding import Finding
 from joulemesh_proto.channels import POWER_LIMIT, UTILIZATION, Channel
 from joulemesh_proto.gpu_lists import MIG, MIG_SIZES, UNKNOWN, by_node, index_meant, is_named
@@ -45,9 +44,13 @@ def _slice_size(gpu: Channel, name: str) -> int:
 
 
 def own(account: Account, wanted: Sequence[str]) -> list[Meter]:
-    if account.held:
-        return [account.parts[meter.part] for meter, _ in account.held.own]
-    return named(account, wanted)
+    """As parts of the account, and so over all of its time."""
+    return [account.parts[meter.part] for meter in while_held(account, wanted)]
+
+
+def while_held(account: Account, wanted: Sequence[str]) -> list[Meter]:
+    """The run's own GPUs, each over the time in which it had them."""
+    return account.held.own if account.held else named(account, wanted)
 
 
 def on(account: Account, wanted: Sequence[str]) -> list[str]:
@@ -61,22 +64,20 @@ def named(account: Account, wanted: Sequence[str]) -> list[Meter]:
     return [gpu for gpu in read if any(is_named(gpu.channel, w) for w in wanted)]
 
 
+def sighted(account: Account, wanted: Sequence[str]) -> Iterator[tuple[str, bool]]:
+    """Each of the wanted that names a GPU of the device, and whether that GPU was read."""
+    known = [channel for channel in account.device.channels if channel.boundary == "gpu"]
+    read = [gpu.channel for gpu in _gpus(account)]
+    for device in "", account.device.name:
+        for gpu in by_node(tuple(wanted)).get(device, ()):
+            if (was_read := _among(read, gpu)) or _among(known, gpu):
+                yield f"{gpu}@{device}" if device else gpu, was_read
+
+
 def _unmatched(accounts: Sequence[Account], wanted: Sequence[str]) -> list[str]:
     """Those that name no GPU that was read, or on any one node a GPU that was not."""
-    by_device = by_node(tuple(wanted))
-    read, silent, read_on = [], [], {}
-    for account in accounts if wanted else ():
-        channels = read_on[account.device.name] = [gpu.channel for gpu in _gpus(account)]
-        known = [channel for channel in account.device.channels if channel.boundary == "gpu"]
-        read += channels
-        silent += [w for w in by_device.get("", ()) if _among(known, w) and not _among(channels, w)]
-    return [
-        f"{gpu}@{device}" if device else gpu
-        for device, names in by_device.items()
-        for gpu in names
-        if not _among(read_on.get(device, ()) if device else read, gpu)
-        or (not device and gpu in silent)
-    ]
+    seen = {each for account in accounts if wanted for each in sighted(account, wanted)}
+    return [gpu for gpu in wanted if (gpu, True) not in seen or (gpu, False) in seen]
 
 
 def _among(channels: Sequence[Channel], wanted: str) -> bool:
@@ -85,53 +86,47 @@ def _among(channels: Sequence[Channel], wanted: str) -> bool:
 
 def own_j(accounts: Sequence[Account], wanted: Sequence[str]) -> float | None:
     """None if the run names no GPU, or one that was not read."""
-    if held := [account.held for account in accounts if account.held]:
-        joules = [meter.energy_j for each in held for meter, _ in each.own]
-        return sum(joules) if joules and not any(each.unknown for each in held) else None
-    if not wanted or _unmatched(accounts, wanted):
-        return None
-    return sum(gpu.energy_j for account in accounts for gpu in own(account, wanted))
+    held = [account.held for account in accounts if account.held]
+    unknown = any(each.unknown for each in held) if held else _unmatched(accounts, wanted)
+    joules = [gpu.energy_j for account in accounts for gpu in while_held(account, wanted)]
+    return sum(joules) if joules and not unknown else None
 
 
-def of_run(accounts: Sequence[Account], wanted: Sequence[str]) -> list[Finding]:
-    found = []
+def of_run(accounts: Sequence[Account], wanted: Sequence[str]) -> Iterator[Finding]:
     if UNKNOWN in wanted:
         message = (
             "It is not known which GPUs the job held, so their energy is not attributed to it. It"
             " ended before Slurm was asked, had MIG slices or shards, or cgroups hid them."
         )
-        found.append(Finding("unknown_gpu", "warning", message))
+        yield Finding("unknown_gpu", "warning", message)
     elif missing := _unmatched(accounts, wanted):
         message = (
             f"No readings of the run's GPU {', '.join(missing)}, so its own GPUs' energy is unknown."
             " `joulemesh sensors` lists the GPUs; --gpus names the run's."
         )
-        found.append(Finding("unknown_gpu", "warning", message))
-    return found
+        yield Finding("unknown_gpu", "warning", message)
 
 
-def of_device(account: Account, wanted: Sequence[str], spans: Sequence[Span]) -> list[Finding]:
+def of_device(account: Account, wanted: Sequence[str]) -> Iterator[Finding]:
     held = account.held
     if UNKNOWN in wanted or (not wanted and (held is None or held.unknown)):
-        return []
-    found = []
+        return
     mine, name = own(account, wanted), account.device.name
     others = [gpu for gpu in _gpus(account) if gpu not in mine]
     if held and held.neighbours:
         others = []  # The finding on those pods says it.
-    if busy := [gpu for gpu in others if _busy(gpu, account, spans)]:
+    if busy := [gpu for gpu in others if _busy(gpu, account)]:
         message = (
             f"Other GPUs of {name} were busy ({', '.join(part_name(g.channel) for g in busy)}:"
             f" {sum(gpu.energy_j for gpu in busy):,.0f} J), so the total holds other people's"
             " work. Use the run's attributed energy, or that of its own GPUs."
         )
-        found.append(Finding("shared_node", "warning", message, name))
+        yield Finding("shared_node", "warning", message, name)
     if any(gpu.channel.label(MIG) for gpu in mine):
         message = "A GPU's MIG slices share one meter, so the run is given the whole GPU's energy."
-        found.append(Finding("mig_slice", "warning", message, name))
+        yield Finding("mig_slice", "warning", message, name)
     if mine and others and (doubt := _order_in_doubt(_gpus(account), on(account, wanted))):
-        found.append(Finding("gpu_order", "warning", f"{name} {doubt}", name))
-    return found
+        yield Finding("gpu_order", "warning", f"{name} {doubt}", name)
 
 
 def _order_in_doubt(read: Sequence[Meter], wanted: Sequence[str]) -> str:
@@ -157,25 +152,23 @@ def worked_by_others(account: Account, wanted: Sequence[str]) -> list[str]:
     known = {c.part for c in account.device.channels if c.boundary == "gpu" and c.meters_energy}
     others = [gpu for gpu in read.values() if gpu not in mine]
     return sorted(known - read.keys() - account.parts.keys()) + [
-        gpu.part
-        for gpu in others
-        if _busy(gpu, account, account.spans) or _rivals(gpu, mine, account)
+        gpu.part for gpu in others if _busy(gpu, account) or _rivals(gpu, mine, account)
     ]
 
 
 def _rivals(gpu: Meter, mine: Collection[Meter], account: Account) -> bool:
     """Where the run's own GPUs had little to do, one that is not busy may still have done as much."""
-    used_s = _used_s(gpu, account, account.spans)
-    own_s = [s for each in mine if (s := _used_s(each, account, account.spans)) is not None]
+    used_s = _used_s(gpu, account)
+    own_s = [s for each in mine if (s := _used_s(each, account)) is not None]
     if used_s is not None and own_s:
         return used_s > _NOTABLE_USE * sum(own_s)
     return bool(mine) and gpu.energy_j > _NOTABLE_ENERGY * max(each.energy_j for each in mine)
 
 
-def _used_s(gpu: Meter, account: Account, spans: Sequence[Span]) -> float | None:
+def _used_s(gpu: Meter, account: Account) -> float | None:
     for series in account.device.series:
         about_it = series.channel.quantity == UTILIZATION and series.channel.part == gpu.part
-        if about_it and (used := series.integrate(spans)):
+        if about_it and (used := series.integrate(account.spans)):
             return used.amount
     return None
 
@@ -186,22 +179,22 @@ def covered(account: Account, listed: Sequence[str]) -> set[str] | None:
     return {gpu.part for found in each for gpu in found} if all(each) else None
 
 
-def power_limits_w(account: Account, spans: Sequence[Span]) -> dict[str, float]:
+def power_limits_w(account: Account) -> dict[str, float]:
     """Each GPU's mean, by part. A channel's label may be of another time than the run's."""
     limits = (each for each in account.device.series if each.channel.quantity == POWER_LIMIT)
     return {
         series.channel.part: float(round(integral.measured / integral.measured_s))
         for series in limits
-        if (integral := series.integrate(spans)) and integral.measured_s
+        if (integral := series.integrate(account.spans)) and integral.measured_s
     }
 
 
-def _busy(gpu: Meter, account: Account, spans: Sequence[Span]) -> bool:
+def _busy(gpu: Meter, account: Account) -> bool:
     if not gpu.duration_s:
         return False
     mean_w = gpu.energy_j / gpu.duration_s
     limit = gpu.channel.label("power_limit_w")
-    if (used_s := _used_s(gpu, account, spans)) is not None:
+    if (used_s := _used_s(gpu, account)) is not None:
         if used_s > _BUSY_UTILIZATION * gpu.duration_s:
             return True
         if limit is None:

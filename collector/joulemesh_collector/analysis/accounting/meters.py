@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from joulemesh_collector.analysis.integrate.curve import Curve, Integral, Span
 from joulemesh_collector.analysis.integrate.sampling_error import Doubt, doubt
 from joulemesh_collector.analysis.integrate.series import Series, summed
-from joulemesh_collector.model.windows import common
+from joulemesh_collector.model.windows import common, length
 from joulemesh_proto.channels import ENERGY, UNSTATED, WHOLE_BOUNDARIES, Channel
 
 COVERAGE_SLACK = 0.05
@@ -55,6 +55,7 @@ class Meter(msgspec.Struct, eq=False, gc=False):
     feeds: Sequence[Feed]
     silent: tuple[str, ...]
     """Feeds with no readings. Each is taken to carry as much as the mean of the others."""
+    spans: Sequence[Span]
     duration_s: float
     channel: Channel
     """Any one of its channels, for what they have in common."""
@@ -66,6 +67,19 @@ class Meter(msgspec.Struct, eq=False, gc=False):
     measured_j: float
     coverage: float
     """The share of the phase that was measured, averaged over the feeds."""
+
+    @property
+    def whole(self) -> bool:
+        return not self.part and self.channel.encloses_device
+
+    @property
+    def estimated_j(self) -> float:
+        return max(0.0, self.energy_j - self.measured_j)
+
+    @property
+    def curves(self) -> list[Curve]:
+        """Of its feeds."""
+        return [curve for feed in self.feeds if (curve := feed.series.curve_for(self.spans))]
 
     @property
     def doubt_j(self) -> float:
@@ -99,7 +113,7 @@ def read_meters(series: Iterable[Series], spans: Sequence[Span]) -> list[Meter]:
             # A source may change from a total to its feeds, and the two must not be added.
             meter = channel.meter or channel.name
             groups[enclosed(channel), channel.boundary, meter, bool(channel.feed)].append(each)
-    duration_s = sum(end - start for start, end in spans)
+    duration_s = length(spans)
     meters = (_meter(key[0], members, spans, duration_s) for key, members in groups.items())
     return list(filter(None, meters))
 
@@ -131,6 +145,7 @@ def _meter(
         members,
         feeds,
         tuple(silent),
+        spans,
         duration_s,
         first.channel,
         part,

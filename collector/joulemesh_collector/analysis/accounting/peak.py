@@ -13,6 +13,7 @@ from joulemesh_collector.analysis.accounting.meters import Feed, shapes
 from joulemesh_collector.analysis.integrate import curve
 from joulemesh_collector.analysis.integrate.curve import Curve, Span, slices
 from joulemesh_collector.model.trace import Floats
+from joulemesh_collector.model.windows import length
 
 _MOST_EVALUATIONS = 20_000_000
 COUNTER_SPAN_S = 1.0
@@ -42,7 +43,7 @@ class Peak:
         self._edges = np.zeros(1) if edges is None else edges
         self._drawn_j, self._even_j = np.zeros(len(self._edges) - 1), 0.0
         self._spans = [(start, end) for start, end in spans if end > start]
-        self._duration_s = sum(end - start for start, end in spans)
+        self._duration_s = length(spans)
         self._devices = devices
         self._held: list[_Draw] = []
         self._knots, self._steady_j = 0, 0.0
@@ -86,9 +87,6 @@ class Peak:
         if self._grid is not None:
             self._held = _merged(self._held)
             self._add_held(*self._grid)
-
-    def watts(self) -> float:
-        return float(self.samples()[1].max())
 
     def samples(self) -> tuple[Floats, Floats]:
         """The moments that were looked at, in order, and the power at each."""

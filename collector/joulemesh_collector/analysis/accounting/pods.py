@@ -35,7 +35,7 @@ def with_holdings(account: Account) -> Account:
     for part, spans in times.items():
         spans[:] = united(spans)
         if meters := read_meters((s for s in device.series if s.channel.part == part), spans):
-            held.own.append((best(meters), spans))
+            held.own.append(best(meters))
         else:
             held.unknown.append(device.visits[0].stay.pod)
     others = sorted(by_pod.keys() - {visit.stay.pod for visit in device.visits})

@@ -21,7 +21,7 @@ class Visit(NamedTuple):
 class Holdings:
     """Of one node over one phase."""
 
-    own: list[tuple[Meter, list[Span]]] = field(default_factory=list)
+    own: list[Meter] = field(default_factory=list)
     """Each GPU of the run's pods, read over the time in which they held it."""
     unknown: list[str] = field(default_factory=list)
     """The pods of which it is not known which of the metered GPUs they held."""

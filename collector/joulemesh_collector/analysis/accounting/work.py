@@ -2,6 +2,7 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Iterator, Sequence
+from typing import NamedTuple
 
 from joulemesh_collector.analysis.accounting import gpus, tokens
 from joulemesh_collector.analysis.accounting.account import Account
@@ -16,12 +17,26 @@ from joulemesh_proto.kubernetes import POD_UID
 _STORAGE_BOUNDARIES = ("drive", "filesystem")
 
 
-def _bytes(account: Account, spans: Sequence[Span]) -> Iterable[tuple[Series, Integral]]:
+class Flow(NamedTuple):
+    """A counter of work, over the time in which it counts for the run."""
+
+    unit: str
+    role: str
+    """That moved it, if it is bytes."""
+    series: Series
+    spans: Sequence[Span]
+    amount: float
+    share: float
+    """A device's work is the run's as far as its energy is. A pod's is all its own."""
+
+
+def _bytes(account: Account) -> Iterable[tuple[Series, Integral]]:
     """What two sources read counts once, by the one that saw more of the phase.
 
     Sources may name a drive by its path or by its multipath map, so one of them gives all drives.
     """
-    read = list(_counted(account, BYTES, spans))
+    counters = (each for each in account.device.series if each.channel.quantity == BYTES)
+    read = [(each, moved) for each in counters if (moved := each.integrate(account.spans))]
     drives: Counter[str] = Counter()
     for series, moved in read:
         if series.channel.boundary == "drive":
@@ -38,49 +53,30 @@ def _bytes(account: Account, spans: Sequence[Span]) -> Iterable[tuple[Series, In
     return best.values()
 
 
-def _counted(
-    account: Account, quantity: str, spans: Sequence[Span]
-) -> Iterator[tuple[Series, Integral]]:
-    for series in account.device.series:
-        if series.channel.quantity == quantity and (done := series.integrate(spans)):
-            yield series, done
-
-
-def _work(account: Account) -> Iterator[tuple[Series, Integral]]:
-    """A pod's counter is its run's alone. One of a whole node is no pod's in particular."""
-    visits = account.device.visits
-    for series in account.device.series:
-        if series.channel.quantity == WORK:
-            uid = series.channel.label(POD_UID)
-            spans = common((v.span for v in visits or () if v.stay.uid == uid), account.spans)
-            if uid is None and (visits is None or any(not v.stay.pod for v in visits)):
-                spans = account.spans
-            if spans and (done := series.integrate(spans)):
-                yield series, done
-
-
-def traffic(account: Account, spans: Sequence[Span]) -> dict[str, float]:
+def traffic(account: Account) -> dict[str, float]:
     totals: dict[str, float] = defaultdict(float)
-    for series, moved in _bytes(account, spans):
+    for series, moved in _bytes(account):
         channel = series.channel
         over = channel.label("fabric") or channel.boundary
         totals[f"{over}_{channel.label('direction') or 'total'}"] += moved.amount
     return dict(totals)
 
 
-def _share(account: Account, counter: Channel) -> float:
-    """A device's work is the run's as far as its energy is. A pod's is all its own."""
-    return account.device.share if counter.label(POD_UID) is None else 1.0
-
-
-def flows(account: Account, spans: Sequence[Span]) -> Iterator[tuple[str, str, Series, float]]:
-    """Each counter of work: its unit, the role that moved it if it is bytes, and the amount."""
-    for series, done in _work(account):
-        unit = series.channel.label("unit") or series.channel.name
-        yield unit, "", series, _share(account, series.channel) * done.amount
-    for series, moved in _bytes(account, account.device.present(spans)):
+def flows(account: Account) -> Iterator[Flow]:
+    """A pod's counter is its run's alone. One of a whole node is no pod's in particular."""
+    device, visits = account.device, account.device.visits
+    for series in device.series:
+        if series.channel.quantity == WORK:
+            uid = series.channel.label(POD_UID)
+            spans = common((v.span for v in visits or () if v.stay.uid == uid), account.spans)
+            if uid is None and (visits is None or any(not v.stay.pod for v in visits)):
+                spans = account.spans
+            if spans and (done := series.integrate(spans)):
+                unit = series.channel.label("unit") or series.channel.name
+                yield Flow(unit, "", series, spans, done.amount, 1.0 if uid else device.share)
+    for series, moved in _bytes(account):
         if series.channel.boundary in _STORAGE_BOUNDARIES:
-            yield "bytes", account.device.role, series, account.device.share * moved.amount
+            yield Flow("bytes", device.role, series, account.spans, moved.amount, device.share)
 
 
 class Work:
@@ -98,20 +94,19 @@ class Work:
         """The units of counters that cover both the run's GPUs and others that worked."""
         self._others_worked = False
 
-    def add(self, accounts: Sequence[Account], spans: Sequence[Span]) -> None:
+    def add(self, accounts: Sequence[Account]) -> None:
         for account in accounts:
             has_own = bool(self._own_gpus or account.held)
             others = gpus.worked_by_others(account, self._own_gpus) if has_own else []
             self._others_worked |= bool(others)
-            for unit, role, series, amount in flows(account, spans):
+            for unit, role, series, _, amount, share in flows(account):
                 if role:
-                    self._bytes_by_role[role] += amount
+                    self._bytes_by_role[role] += share * amount
                 else:
-                    self._done[unit] += amount
+                    self._done[unit] += share * amount
                     if has_own:
                         # The energy of the run's own GPUs is not cut by the share either.
-                        whole = amount / _share(account, series.channel)
-                        self._add_own(account, series.channel, unit, whole, others)
+                        self._add_own(account, series.channel, unit, amount, others)
 
     def _add_own(
         self, account: Account, counter: Channel, unit: str, amount: float, others: list[str]

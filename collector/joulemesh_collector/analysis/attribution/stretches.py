@@ -115,11 +115,9 @@ def unread(account: Account) -> list[Span]:
     start, end = account.spans[0][0] - LONGEST_BRIDGED_S, account.spans[-1][1] + LONGEST_BRIDGED_S
     found: list[Span] = []
     for meter in account.counted if account.coverage < 1 else ():
-        curves = (feed.series.curve_for(account.spans) for feed in meter.feeds)
         long = [
             [hole for hole in curve.holes(start, end) if hole[1] - hole[0] >= LONGEST_BRIDGED_S]
-            for curve in curves
-            if curve
+            for curve in meter.curves
         ]
         found = long[0] if meter is account.counted[0] else found
         for holes in long:
@@ -133,12 +131,10 @@ def meter_j(meter: Meter, account: Account, edges: Floats) -> Floats:
         return np.array([[meter.energy_j], [meter.measured_j]])
     own = np.union1d(edges, np.ravel(account.spans))
     inside, joules = touched(own, account.spans), np.zeros((2, len(own) - 1))
-    for feed in meter.feeds:
-        if curve := feed.series.curve_for(account.spans):
-            drawn = np.diff(curve.total_at(own)) * inside
-            joules += drawn
-            for hole in (each for span in account.spans for each in curve.holes(*span)):
-                joules[1] -= np.diff(curve.total_at(own.clip(*hole)))
+    for curve in meter.curves:
+        joules += np.diff(curve.total_at(own)) * inside
+        for hole in (each for span in account.spans for each in curve.holes(*span)):
+            joules[1] -= np.diff(curve.total_at(own.clip(*hole)))
     # As the report has them, to the last digit.
     joules, sums = joules.clip(0), joules.clip(0).sum(axis=1)
     joules *= (np.array([meter.energy_j, meter.measured_j]) / np.where(sums > 0, sums, 1))[:, None]
@@ -154,7 +150,7 @@ def device_j(account: Account, edges: Floats) -> Floats:
         joules += account.gain * meter_j(meter, account, edges)
     if account.steady_j:
         seconds = sum(np.diff(edges.clip(*span)) for span in account.spans)
-        joules[0] += account.steady_j / share * seconds / sum(b - a for a, b in account.spans)
+        joules[0] += account.steady_j / share * seconds / account.duration_s
         if measured_j := joules[1].sum():
             joules[1] *= account.measured_j / share / measured_j
     return joules

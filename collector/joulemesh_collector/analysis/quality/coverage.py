@@ -34,10 +34,10 @@ def of_run(accounts: Sequence[Account], spans: Sequence[Span]) -> Iterator[Findi
         yield from _nodes_without_gpus(accounts)
 
 
-def of_device(account: Account, spans: Sequence[Span]) -> Iterator[Finding]:
+def of_device(account: Account) -> Iterator[Finding]:
     for meter in account.counted:
         # Inside a device that counts instead, a gap touches only the breakdown.
-        for gap in _gaps(account, meter, spans):
+        for gap in _gaps(account, meter):
             yield gap if account.counts else msgspec.structs.replace(gap, severity="warning")
     yield from _silent_parts(account)
     caveats = {s.channel.label("caveat") for m in account.counted for s in m.members}
@@ -109,7 +109,7 @@ def _silent_parts(account: Account) -> Iterator[Finding]:
         yield Finding("part_missing", severity, message, account.device.name)
 
 
-def _gaps(account: Account, meter: Meter, spans: Sequence[Span]) -> Iterator[Finding]:
+def _gaps(account: Account, meter: Meter) -> Iterator[Finding]:
     name = account.device.name
     for silent in meter.silent:
         message = (
@@ -119,8 +119,8 @@ def _gaps(account: Account, meter: Meter, spans: Sequence[Span]) -> Iterator[Fin
         yield Finding("feed_missing", "error", message, name)
     for feed in meter.feeds:
         series, unmeasured_s = feed.series, meter.duration_s - feed.integral.measured_s
-        if series.misses(spans):
-            yield _log_misses(account, series, spans)
+        if series.misses(meter.spans):
+            yield _log_misses(account, series)
         elif unmeasured_s > 0.02 * meter.duration_s:
             share = unmeasured_s / meter.duration_s
             estimated_j = account.device.share * (feed.integral.amount - feed.integral.measured)
@@ -132,8 +132,8 @@ def _gaps(account: Account, meter: Meter, spans: Sequence[Span]) -> Iterator[Fin
             yield Finding("gap", "error" if share > 0.5 else "warning", message, name)
 
 
-def _log_misses(account: Account, series: Series, spans: Sequence[Span]) -> Finding:
-    name = account.device.name
+def _log_misses(account: Account, series: Series) -> Finding:
+    name, spans = account.device.name, account.spans
     lag_s = (spans[0][0] + spans[-1][1] - series.at[0] - series.at[-1]) / 2
     zones_s = round(lag_s / _QUARTER_HOUR_S) * _QUARTER_HOUR_S
     shifted = [(start - zones_s, end - zones_s) for start, end in spans]

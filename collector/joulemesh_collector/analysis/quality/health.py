@@ -10,6 +10,7 @@ from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.sampling_error import stalled_s
 from joulemesh_collector.analysis.integrate.series import Series
 from joulemesh_collector.model.finding import Finding, Severity
+from joulemesh_collector.model.windows import length
 from joulemesh_proto.channels import THROTTLE, THROTTLED_BY_HEAT, THROTTLED_BY_POWER
 
 REFRESHES_NEEDED = 10
@@ -23,18 +24,17 @@ _THROTTLES: dict[int, tuple[Severity, str]] = {
 }
 
 
-def of_device(account: Account, spans: Sequence[Span]) -> Iterator[Finding]:
+def of_device(account: Account) -> Iterator[Finding]:
     if account.counts:
-        yield from _slow_sensors(account, spans)
-    yield from _false_readings(account, spans)
-    yield from _throttling(account, spans)
+        yield from _slow_sensors(account)
+    yield from _false_readings(account)
+    yield from _throttling(account)
 
 
-def _slow_sensors(account: Account, spans: Sequence[Span]) -> Iterator[Finding]:
-    name, window_s = account.device.name, sum(end - start for start, end in spans) / len(spans)
-    used = [
-        f.series for meter in account.counted for f in meter.feeds if not f.series.misses(spans)
-    ]
+def _slow_sensors(account: Account) -> Iterator[Finding]:
+    name, spans = account.device.name, account.spans
+    window_s = account.duration_s / len(spans)
+    used = [feed.series for feed in account.feeds if not feed.series.misses(spans)]
     cut = (series for series in used if not series.reads_edges(spans))
     slowest = max(cut, key=lambda series: series.blur_s, default=None)
     if slowest is not None and window_s < REFRESHES_NEEDED * slowest.blur_s:
@@ -51,7 +51,7 @@ def _slow_sensors(account: Account, spans: Sequence[Span]) -> Iterator[Finding]:
 def _stalled(series: Series, spans: Sequence[Span]) -> Iterator[Finding]:
     stalled, channel = stalled_s(series, spans), series.channel
     seconds = sum(seconds for _, seconds in stalled)
-    if seconds <= _NOTABLE_SHARE * sum(end - start for start, end in spans):
+    if seconds <= _NOTABLE_SHARE * length(spans):
         return
     if channel.kind == "counter":
         seen = f"stood still for {seconds:,.0f} s of the phase, which counts as a load that was off"
@@ -67,12 +67,12 @@ def _stalled(series: Series, spans: Sequence[Span]) -> Iterator[Finding]:
     yield Finding("sensor_frozen", "warning", message, channel.device)
 
 
-def _false_readings(account: Account, spans: Sequence[Span]) -> Iterator[Finding]:
+def _false_readings(account: Account) -> Iterator[Finding]:
     for series in (each for meter in account.meters for each in meter.members):
         if not len(series.left_out[0]):
             continue
         (at, watts), channel = series.left_out, series.channel
-        reach_s = 2 * series.blur_s
+        spans, reach_s = account.spans, 2 * series.blur_s
         watts = watts[(at >= spans[0][0] - reach_s) & (at <= spans[-1][1] + reach_s)]
         if len(watts):
             worst = f"{watts[np.abs(watts).argmax()]:,.0f} W"
@@ -88,11 +88,11 @@ def _s(seconds: float, digits: int = 3) -> str:
     return f"{float(f'{seconds:.{digits}g}'):,g}"
 
 
-def _throttling(account: Account, spans: Sequence[Span]) -> Iterator[Finding]:
+def _throttling(account: Account) -> Iterator[Finding]:
     states = {}
     for series in account.device.series:
         if series.channel.quantity == THROTTLE and series.values.any():
-            inside = np.searchsorted(np.ravel(spans), series.at) % 2 == 1
+            inside = np.searchsorted(np.ravel(account.spans), series.at) % 2 == 1
             states[series.channel.name.partition(".")[0]] = series.values[inside].astype(int)
     for bit, (severity, cause) in _THROTTLES.items():
         shares = {gpu: np.mean(bits & bit > 0) for gpu, bits in states.items() if len(bits)}
@@ -112,7 +112,7 @@ def outliers(accounts: Sequence[Account]) -> Iterator[Finding]:
             alike[account.boundary].append(account)
     for nodes in alike.values():
         # A node may be in the run for a part of its time.
-        times = np.array([node.counted[0].duration_s or 1.0 for node in nodes])
+        times = np.array([node.duration_s or 1.0 for node in nodes])
         joules = np.array([node.energy_j / node.device.share for node in nodes]) / times
         if len(nodes) < _NODES_TO_COMPARE:
             continue

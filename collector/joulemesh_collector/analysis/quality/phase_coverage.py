@@ -11,6 +11,7 @@ from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.series import Series
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.report import DeviceReport
+from joulemesh_collector.model.windows import length
 from joulemesh_proto import nodeset
 
 _UNREACHED_WITHIN = 0.5
@@ -34,19 +35,16 @@ def reaches(accounts: Sequence[Account], spans: Sequence[Span], timed: Sequence[
         (within and feed.series.misses(timed)) or _unreached(feed.series, spans) <= allowed
         for account in accounts
         if account.counts
-        for meter in account.counted
-        for feed in meter.feeds
+        for feed in account.feeds
     )
 
 
 def _unreached(series: Series, spans: Sequence[Span]) -> float:
     """The share of the phase that lies over a reading before its first or after its last."""
-    edges = np.array(spans)
-    duration_s = float(np.diff(edges).sum())
-    if not duration_s or not len(series.at):
+    if not (duration_s := length(spans)) or not len(series.at):
         return 0.0
     slack_s = max(series.refresh_s, series.trace.interval_s, series.channel.window_s)
-    reached = np.clip(edges, series.at[0] - slack_s, series.at[-1] + slack_s)
+    reached = np.clip(spans, series.at[0] - slack_s, series.at[-1] + slack_s)
     return 1 - float(np.diff(reached).sum()) / duration_s
 
 
@@ -59,9 +57,8 @@ class Seen:
 
     def add(self, accounts: Sequence[Account], timed: Sequence[Span]) -> None:
         for account in accounts:
-            feeds = [feed for meter in account.counted for feed in meter.feeds]
-            all_j = sum(feed.integral.amount for feed in feeds)
-            seen_j = sum(feed.integral.amount * _seen_share(feed, timed) for feed in feeds)
+            all_j = sum(feed.integral.amount for feed in account.feeds)
+            seen_j = sum(feed.integral.amount * _seen_share(feed, timed) for feed in account.feeds)
             if seen_j < _LEAST_SEEN * all_j:
                 self._guessed.add(account.device.name)
             if account.counts:
@@ -95,8 +92,7 @@ class Seen:
 
 def _seen_share(feed: Feed, timed: Sequence[Span]) -> float:
     series, spans = feed.series, feed.spans
-    duration_s = sum(end - start for start, end in spans)
-    if duration_s <= max(_BRIEF_S, 2 * series.refresh_s):
+    if (duration_s := length(spans)) <= max(_BRIEF_S, 2 * series.refresh_s):
         return 1.0
     if (measured := feed.integral.measured_s / duration_s) > 0.5:
         return measured

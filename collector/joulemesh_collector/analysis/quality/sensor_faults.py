@@ -50,12 +50,12 @@ class _Witness:
         return bins_measured(self.curves, edges)
 
 
-def checked(seen: Account, span: Span) -> tuple[Device, list[Finding]]:
+def checked(seen: Account, span: Span) -> Device:
     """From a device's account of the span. One whose meters show no fault is given back itself."""
     device = seen.device
     if span[1] <= span[0]:
-        return device, []
-    whole = [meter for meter in seen.meters if not meter.part and meter.channel.encloses_device]
+        return device
+    whole = [meter for meter in seen.meters if meter.whole]
     parts = [meter for name, meter in seen.parts.items() if name not in seen.holders]
     changed = {
         series: replace(series, stalls=[stall])
@@ -72,9 +72,9 @@ def checked(seen: Account, span: Span) -> tuple[Device, list[Finding]]:
             changed[series], found = _held_against(alone, meter, witnesses, span)
             findings += found
     if all(new is old for old, new in changed.items()):
-        return device, findings
+        return device
     mended = [changed.get(each, each) for each in device.series]
-    return dataclasses.replace(device, series=mended), findings
+    return dataclasses.replace(device, series=mended, faults=findings)
 
 
 def _never_changed(meter: Meter, device: Device) -> Iterator[tuple[Series, Stall]]:

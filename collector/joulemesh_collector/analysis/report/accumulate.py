@@ -1,6 +1,7 @@
 """Adds a run up a few devices at a time, so that no readings need be kept."""
 
 import gc
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -9,7 +10,7 @@ import numpy as np
 
 from joulemesh_collector.analysis import rules
 from joulemesh_collector.analysis.accounting import gpus, nesting, pods
-from joulemesh_collector.analysis.accounting.account import Account, Device, account
+from joulemesh_collector.analysis.accounting.account import Account, Device
 from joulemesh_collector.analysis.accounting.counted_power import spans_of, whole_span
 from joulemesh_collector.analysis.accounting.peak import Peak
 from joulemesh_collector.analysis.accounting.work import Work
@@ -17,7 +18,6 @@ from joulemesh_collector.analysis.attribution.split import Part
 from joulemesh_collector.analysis.attribution.stretches import device_j
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.quality import coverage, health, phase_coverage
-from joulemesh_collector.analysis.quality.sensor_faults import checked
 from joulemesh_collector.analysis.report import attributed, devices
 from joulemesh_collector.analysis.report.facility import load_edges_ns
 from joulemesh_collector.analysis.report.models import Models
@@ -28,29 +28,17 @@ from joulemesh_collector.analysis.uncertainty.budget import Budget, of_account
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.report import DeviceReport
 from joulemesh_collector.model.run import IDLE, PERFORMANCE, Phase, Run
-from joulemesh_collector.model.trace import DeviceClock, Floats, Recording
-
-Watcher = Callable[[Run, Account, Sequence[Span]], None]
-"""Sees each account of the performance phase while `counted` can still give its power over time."""
+from joulemesh_collector.model.trace import Floats, Recording
 
 _VALUES_AT_ONCE = 1_000_000
 """Each step is done for a few devices in turn, which keeps its code in the processor's cache."""
 _YOUNG_OBJECTS = 50_000
 
 
-class Examined(NamedTuple):
-    accounts: dict[str, Account]
-    """By phase."""
-    mending: list[Finding]
-    clock: DeviceClock | None
-
-
 class Remarks(NamedTuple):
-    """One device's findings, by the check that made them."""
+    """The findings that need a device's readings, by the check that made them."""
 
     coverage: list[Finding]
-    mending: list[Finding]
-    meters: list[Finding]
     health: list[Finding]
     nesting: list[Finding]
     gpus: list[Finding]
@@ -60,7 +48,8 @@ class PhaseTally:
     def __init__(self, phase: Phase, run: Run, edges: Floats | None) -> None:
         self.phase, self.spans = phase, spans_of(phase, run)
         self.accounts: dict[str, Account] = {}
-        self.budgets = intervals.no_budgets()
+        self.budgets: dict[str, Budget] = defaultdict(Budget)
+        """By the field of the energy that each is of."""
         self.device_budgets: dict[str, Budget] = {}
         self.own_parts: list[Part] | None = None
         """Once it is added up, where the run's part is not the total."""
@@ -75,13 +64,13 @@ class PhaseTally:
 
     def add(self, accounts: Sequence[Account]) -> None:
         self.accounts |= {each.device.name: each for each in accounts}
-        self.work.add(accounts, self.spans)
+        self.work.add(accounts)
         if self.metered and self.phase.name not in (PERFORMANCE, IDLE):
             self.metered = phase_coverage.reaches(accounts, self.spans, self._timed)
         if self.metered:
             self.seen.add(accounts, self._timed)
             for each in accounts:
-                own = intervals.add_device(self.budgets, each, self.spans, self._run.gpus)
+                own = intervals.add_device(self.budgets, each, self._run.gpus)
                 self.device_budgets[each.device.name] = own
             counting, own_j = [each for each in accounts if each.counts], dict[str, Floats]()
             for each in counting if len(self.spans) > 1 else ():
@@ -111,12 +100,13 @@ class Tally:
         about: Recording,
         readings: devices.ReadingsOf,
         rule_sets: Sequence[str] = (),
-        watcher: Watcher | None = None,
+        watcher: Callable[[Account], None] | None = None,
         *,
         timeline: bool = False,
     ) -> None:
+        """The watcher sees each account of the performance phase while that has its readings."""
         run, shift_ns = about.run, about.wall_shift_ns
-        self.run, self._watcher = run, watcher
+        self._about, self._watcher = about, watcher
         self.rule_sets = rules.chosen(run, rule_sets)
         self.edges_ns = load_edges_ns(run, shift_ns)
         edges = np.array([(at - shift_ns - run.span[0]) / 1e9 for at in self.edges_ns])
@@ -132,30 +122,17 @@ class Tally:
         self.simulated = False
         span = whole_span(run)
         for group in _in_groups(devices.by_family(about, readings), span):
-            self._add(self._examine(group, span, about))
+            self._add(group, span)
             for device in group:
                 # A mended copy was released in its place.
                 device.series.clear()
 
-    def _examine(self, group: Sequence[Device], span: Span, about: Recording) -> list[Examined]:
-        seen = [account(each, [span]) for each in group]
-        mended = [checked(each, span) for each in seen]
-        return [
-            Examined(self._by_phase(sound, each, span), findings, about.clocks.get(sound.name))
-            for each, (sound, findings) in zip(seen, mended, strict=True)
-        ]
-
-    def _by_phase(self, sound: Device, seen: Account, span: Span) -> dict[str, Account]:
-        accounts = {}
-        for name, phase in self.phases.items():
-            same = sound is seen.device and phase.spans == [span]
-            accounts[name] = pods.with_holdings(seen if same else account(sound, phase.spans))
-        return accounts
-
-    def _add(self, group: Sequence[Examined]) -> None:
+    def _add(self, group: Sequence[Device], span: Span) -> None:
         """Afterwards their accounts hold sums alone."""
+        by_phase = devices.sound_accounts(group, span, *(p.spans for p in self.phases.values()))
         settled = {
-            name: nesting.settled([each.accounts[name] for each in group]) for name in self.phases
+            name: list(map(pods.with_holdings, accounts))
+            for name, accounts in zip(self.phases, by_phase, strict=True)
         }
         for name, accounts in settled.items():
             self.phases[name].add(accounts)
@@ -163,29 +140,28 @@ class Tally:
         if self.plotter:
             self.plotter.add(settled)
         inside = nesting.contents(settled[PERFORMANCE])
-        for examined, counted in zip(group, settled[PERFORMANCE], strict=True):
-            self._describe(examined, counted, inside.get(counted.device.name, []))
+        for counted in settled[PERFORMANCE]:
+            self._describe(counted, inside.get(counted.device.name, []))
         for accounts in settled.values():
             for each in accounts:
                 each.release()
 
-    def _describe(self, examined: Examined, counted: Account, inside: list[Account]) -> None:
-        name, timed, own = counted.device.name, counted.spans, self.run.gpus
-        lasts = self.run.performance.duration_s
-        budget = self.phases[PERFORMANCE].device_budgets.get(name) or of_account(counted, timed)
-        self.devices[name] = devices.describe(counted, budget, examined.clock, own)
+    def _describe(self, counted: Account, inside: list[Account]) -> None:
+        name, run = counted.device.name, self._about.run
+        lasts = run.performance.duration_s
+        budget = self.phases[PERFORMANCE].device_budgets.get(name) or of_account(counted)
+        clock = self._about.clocks.get(name)
+        self.devices[name] = devices.describe(counted, budget, clock, run.gpus)
         self.remarks[name] = Remarks(
-            list(coverage.of_device(counted, timed)) if lasts else [],
-            examined.mending,
-            counted.findings,
-            list(health.of_device(counted, timed)) if lasts else [],
+            list(coverage.of_device(counted)) if lasts else [],
+            list(health.of_device(counted)) if lasts else [],
             list(nesting.of_container(counted, inside)),
-            [*gpus.of_device(counted, own, timed), *pods.of_device(counted)],
+            [*gpus.of_device(counted, run.gpus), *pods.of_device(counted)],
         )
-        self.paces[name] = paces(counted, timed) if self.rule_sets else []
+        self.paces[name] = paces(counted) if self.rule_sets else []
         self.simulated |= any(each.trace.simulated for each in counted.device.series)
         if self._watcher:
-            self._watcher(self.run, counted, timed)
+            self._watcher(counted)
 
 
 def _in_groups(gathered: Iterable[list[Device]], span: Span) -> Iterator[list[Device]]:

@@ -10,7 +10,6 @@ from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.accounting.meters import Feed, Meter
 from joulemesh_collector.analysis.accounting.peak import COUNTER_SPAN_S
 from joulemesh_collector.analysis.integrate.curve import Flags, Span
-from joulemesh_collector.analysis.integrate.series import Series
 from joulemesh_collector.model.trace import Floats
 
 
@@ -28,7 +27,7 @@ class Bins:
     """The edges include those of the phase's windows. Bins outside them hold 0."""
 
     def __init__(self, edges: Floats, spans: Sequence[Span]) -> None:
-        self._edges, self._spans = edges, spans
+        self._edges = edges
         self._widths = np.diff(edges)
         self.inside: Flags = seconds_in(spans, edges) > self._widths / 2
         self._step_s = float(self._widths[self.inside].max(initial=0))
@@ -52,7 +51,7 @@ class Bins:
         """The power of a device or of its part; NaN where most of a bin was not measured."""
         seconds = self._seconds(account.spans)
         if part:
-            joules, estimated = self._meter_j(part, account.spans, seconds)
+            joules, estimated = self._meter_j(part, seconds)
         else:
             joules, estimated = self._device_j(account, seconds)
         # One silent feed of two leaves half measured, which is still worth showing.
@@ -64,41 +63,41 @@ class Bins:
 
     def _add_device(self, account: Account) -> tuple[Floats, Floats]:
         seconds = self._seconds(account.spans)
-        for unit, role, series, amount in work.flows(account, self._spans):
+        for unit, role, series, _, amount, share in work.flows(account):
             if amount:
-                course = np.diff(_totals(series, self._edges)) * seconds / self._widths
-                self._done[unit, role] += _scaled(course, amount, seconds)
+                totals = series.curve.total_at(self._edges) if series.curve else self._edges
+                course = np.diff(totals) * seconds / self._widths
+                self._done[unit, role] += _scaled(course, share * amount, seconds)
         return self._device_j(account, seconds)
 
     def _device_j(self, account: Account, seconds: Floats) -> tuple[Floats, Floats]:
         device = account.device
         joules, estimated = _scaled(seconds, account.steady_j, seconds), self._zeros()
         for meter in account.counted:
-            drawn, unmeasured = self._meter_j(meter, account.spans, seconds)
+            drawn, unmeasured = self._meter_j(meter, seconds)
             joules += device.share * account.gain * drawn
             estimated += device.share * account.gain * unmeasured
-            estimated += device.share * account.offset_w * seconds * _share(unmeasured, drawn)
+            unseen = np.divide(unmeasured, drawn, out=self._zeros(), where=drawn > 0)
+            estimated += device.share * account.offset_w * seconds * unseen
         return joules, estimated
 
     def _seconds(self, spans: Sequence[Span]) -> Floats:
         return seconds_in(spans, self._edges) * self.inside
 
-    def _meter_j(
-        self, meter: Meter, spans: Sequence[Span], seconds: Floats
-    ) -> tuple[Floats, Floats]:
+    def _meter_j(self, meter: Meter, seconds: Floats) -> tuple[Floats, Floats]:
         """Its joules, and those of them that are estimated."""
-        joules, measured = self._zeros(), self._zeros()
+        joules, measured, spans = self._zeros(), self._zeros(), meter.spans
         for feed in meter.feeds:
-            drawn = _scaled(self._watts(feed, spans) * seconds, feed.integral.amount, seconds)
+            drawn = _scaled(self._watts(feed) * seconds, feed.integral.amount, seconds)
             curve = feed.series.curve_for(spans)
             holes = [hole for span in spans for hole in curve.holes(*span)] if curve else []
             joules += meter.scale * drawn
             measured += drawn * (1 - seconds_in(holes, self._edges) / self._widths)
         return joules, joules - measured
 
-    def _watts(self, feed: Feed, spans: Sequence[Span]) -> Floats:
+    def _watts(self, feed: Feed) -> Floats:
         """In short bins, the curve that is best for integrals has spikes that no sensor saw."""
-        series, edges = feed.series, self._edges
+        series, spans, edges = feed.series, feed.spans, self._edges
         long = self._step_s >= max(COUNTER_SPAN_S, 2 * series.blur_s)
         curve = (long and series.curve_for(spans)) or feed.shape
         since, until = edges[:-1], edges[1:]
@@ -109,17 +108,8 @@ class Bins:
         return (curve.total_at(until) - curve.total_at(since)) / (until - since)
 
 
-def _totals(series: Series, edges: Floats) -> Floats:
-    return series.curve.total_at(edges) if series.curve else edges
-
-
 def _scaled(course: Floats, amount: float, flat: Floats) -> Floats:
     """So that it adds up to exactly what the report says."""
     shape = course if course.sum() > 0 else flat
     scaled: Floats = shape * (amount / (shape.sum() or 1.0))
     return scaled
-
-
-def _share(part: Floats, whole: Floats) -> Floats:
-    share: Floats = np.divide(part, whole, out=np.zeros(len(part)), where=whole > 0)
-    return share

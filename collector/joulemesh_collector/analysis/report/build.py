@@ -1,6 +1,7 @@
 """Recordings in, the report out."""
 
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import filterfalse
 
 from msgspec import UNSET
 
@@ -11,7 +12,7 @@ from joulemesh_collector.analysis.accounting.totals import system_energy
 from joulemesh_collector.analysis.mlperf import suites
 from joulemesh_collector.analysis.quality import coverage, health, log_checks
 from joulemesh_collector.analysis.report import attributed, devices, efficiency
-from joulemesh_collector.analysis.report.accumulate import PhaseTally, Tally, Watcher
+from joulemesh_collector.analysis.report.accumulate import PhaseTally, Tally
 from joulemesh_collector.analysis.report.dynamics import dynamics
 from joulemesh_collector.analysis.report.facility import apply_factors, site_load
 from joulemesh_collector.analysis.report.summary import summarize, summarize_results
@@ -26,20 +27,11 @@ _SEVERITIES = ("error", "warning", "info")
 
 
 def build_report(
-    recordings: Iterable[Recording],
-    rule_sets: Sequence[str] = (),
-    watcher: Watcher | None = None,
-    *,
-    timeline: bool = False,
+    recordings: Iterable[Recording], rule_sets: Sequence[str] = (), *, timeline: bool = False
 ) -> Report:
     """Takes one recording at a time, so that only one run's traces need be in memory."""
-    return report_of(
-        (
-            (each.run, report_run(each, rule_sets, watcher, timeline=timeline))
-            for each in recordings
-        ),
-        rule_sets,
-    )
+    reported = ((each.run, report_run(each, rule_sets, timeline=timeline)) for each in recordings)
+    return report_of(reported, rule_sets)
 
 
 def report_of(reported: Iterable[tuple[Run, RunReport]], rule_sets: Sequence[str]) -> Report:
@@ -63,13 +55,9 @@ def report_of(reported: Iterable[tuple[Run, RunReport]], rule_sets: Sequence[str
 
 
 def report_run(
-    recording: Recording,
-    rule_sets: Sequence[str] = (),
-    watcher: Watcher | None = None,
-    *,
-    timeline: bool = False,
+    recording: Recording, rule_sets: Sequence[str] = (), *, timeline: bool = False
 ) -> RunReport:
-    tally = Tally(recording, devices.readings_of(recording), rule_sets, watcher, timeline=timeline)
+    tally = Tally(recording, devices.readings_of(recording), rule_sets, timeline=timeline)
     return report_tally(recording, tally)
 
 
@@ -79,11 +67,9 @@ def report_tally(recording: Recording, tally: Tally) -> RunReport:
     accounts = {name: [each.accounts[m] for m in members] for name, each in tally.phases.items()}
     phases = {name: _phase(recording, each, accounts[name]) for name, each in tally.phases.items()}
     efficiency.set_directions_apart(run, phases)
-    headline, counted = phases[PERFORMANCE], accounts[PERFORMANCE]
-    timed, remarks = tally.phases[PERFORMANCE].spans, [tally.remarks[name] for name in members]
+    headline, counted, sums = phases[PERFORMANCE], accounts[PERFORMANCE], tally.phases[PERFORMANCE]
+    timed, seen, remarks = sums.spans, sums.seen, [tally.remarks[name] for name in members]
     idle_findings = _add_baseline(phases)
-    work, seen = tally.phases[PERFORMANCE].work, tally.phases[PERFORMANCE].seen
-    parts = tally.phases[PERFORMANCE].own_parts
     has_own_gpus = headline.energy and headline.energy.own_gpus_j is not None
     report = RunReport(
         id=run.id,
@@ -115,14 +101,9 @@ def report_tally(recording: Recording, tally: Tally) -> RunReport:
         *run.facts.findings,
         *([seen.finding()] if seen.too_little else ()),
         *coverage.of_run(counted, timed),
-        *(
-            finding
-            for each in remarks
-            for finding in each.coverage
-            if not seen.quotes_guess(finding)
-        ),
-        *(finding for each in remarks for finding in each.mending),
-        *(finding for each in remarks for finding in each.meters),
+        *filterfalse(seen.quotes_guess, (finding for each in remarks for finding in each.coverage)),
+        *(finding for each in counted for finding in each.device.faults),
+        *(finding for each in counted for finding in each.findings),
         *(finding for each in remarks for finding in each.health if headline.energy),
         *(health.outliers(counted) if headline.energy else ()),
         *idle_findings,
@@ -132,7 +113,7 @@ def report_tally(recording: Recording, tally: Tally) -> RunReport:
         *nesting.of_run(run),
         *(finding for _, finding in nesting.of_shared_supplies(counted)),
         *gpus.of_run(counted, run.gpus),
-        *(work.findings(run.performance.work) if has_own_gpus else ()),
+        *(sums.work.findings(run.performance.work) if has_own_gpus else ()),
         *(tally.models.findings(run.performance.work) if headline.energy else ()),
         *pods.of_run(run, counted, timed),
         *(finding for each in remarks for finding in each.gpus),
@@ -142,11 +123,10 @@ def report_tally(recording: Recording, tally: Tally) -> RunReport:
         findings.append(Finding("simulated", "info", "Readings of this run are simulated."))
     report.findings = sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))
     if headline.energy:
-        peak = tally.phases[PERFORMANCE].peak
-        report.dynamics = dynamics(peak, timed, headline.energy)
-        doubts = tally.phases[PERFORMANCE].device_budgets
+        report.dynamics = dynamics(sums.peak, timed, headline.energy)
+        doubts, joules = sums.device_budgets, sums.peak.joules()
         report.site_load = site_load(
-            counted, doubts, parts, headline.energy, tally.edges_ns, peak.joules()
+            counted, doubts, sums.own_parts, headline.energy, tally.edges_ns, joules
         )
     apply_factors(report, run.system)
     as_metered = [each.as_metered() for each in counted]
@@ -214,7 +194,7 @@ def _phase(recording: Recording, tally: PhaseTally, accounts: Sequence[Account])
         tally.own_parts = attributed.attribute(energy, tally.split)
         report.window_energy_j = tally.window_j.tolist() if tally.spans[1:] else [energy.total_j]
         report.mean_power_w = energy.total_j / phase.duration_s
-        report.peak_power_w = max(report.mean_power_w, tally.peak.watts())
+        report.peak_power_w = float(tally.peak.samples()[1].max(initial=report.mean_power_w))
     report.efficiency = {key: value for key, value, _ in figures}
     report.efficiency_detail = {key: detail for key, _, detail in figures}
     return report

@@ -39,17 +39,22 @@ def by_family(about: Recording, readings: ReadingsOf) -> Iterator[list[Device]]:
 def accounts_by_family(about: Recording, readings: ReadingsOf) -> Iterator[list[Account]]:
     """Of the performance phase."""
     span, spans = whole_span(about.run), spans_of(about.run.performance, about.run)
-    return (sound_accounts(family, span, spans) for family in by_family(about, readings))
+    for family in by_family(about, readings):
+        yield from sound_accounts(family, span, spans)
 
 
-def sound_accounts(family: Sequence[Device], span: Span, spans: list[Span]) -> list[Account]:
-    """Over `spans`, once the faults that all of `span` shows are mended."""
-    found = []
-    for device in family:
-        seen = account(device, [span])
-        sound, _ = checked(seen, span)
-        found.append(seen if sound is device and spans == [span] else account(sound, spans))
-    return nesting.settled(found)
+def sound_accounts(
+    devices: Sequence[Device], span: Span, *phases: list[Span]
+) -> Iterator[list[Account]]:
+    """For each phase, once the faults that all of `span` shows are mended."""
+    seen = [account(each, [span]) for each in devices]
+    mended = [(each, checked(each, span)) for each in seen]
+    for spans in phases:
+        accounts = [
+            each if sound is each.device and spans == [span] else account(sound, spans)
+            for each, sound in mended
+        ]
+        yield nesting.settled(accounts)
 
 
 def _of_run(recording: Recording, member: Member, readings: Sequence[Trace | Series]) -> Device:
@@ -92,11 +97,10 @@ def _with_boundary(read: Trace | Series, stated: str) -> Trace | Series:
 def describe(
     account: Account, budget: Budget, clock: DeviceClock | None, own_gpus: Sequence[str]
 ) -> DeviceReport:
-    device, spans = account.device, account.spans
-    duration_s = sum(end - start for start, end in spans)
+    device, duration_s = account.device, account.duration_s
     own = gpus.own(account, own_gpus)
     names = {part: part_name(meter.channel) for part, meter in account.parts.items()}
-    limits_w = gpus.power_limits_w(account, spans)
+    limits_w = gpus.power_limits_w(account)
     report = DeviceReport(
         name=device.name,
         role=device.role,
@@ -107,7 +111,7 @@ def describe(
         coverage=account.coverage,
         clock_offset_s=clock.offset_s if clock else None,
         clock_bound_s=clock.bound_s if clock else None,
-        traffic=traffic(account, spans),
+        traffic=traffic(account),
         parts=[
             PartReport(
                 name=names[part],
@@ -115,7 +119,7 @@ def describe(
                 boundary=meter.channel.boundary,
                 within=names[outer.part] if (outer := account.holders.get(part)) else None,
                 energy_j=meter.energy_j,
-                estimated_j=max(0.0, meter.energy_j - meter.measured_j),
+                estimated_j=meter.estimated_j,
                 own=meter in own,
                 power_limit_w=limits_w.get(part),
             )
@@ -138,8 +142,7 @@ def _uses(account: Account) -> dict[Series, Use]:
     uses: dict[Series, Use] = {s: "check" for meter in account.meters for s in meter.members}
     uses |= {feed.series: "breakdown" for meter in account.parts.values() for feed in meter.feeds}
     use: Use = "counted" if account.counts else "breakdown"
-    uses |= {feed.series: use for meter in account.counted for feed in meter.feeds}
-    return uses
+    return uses | {feed.series: use for feed in account.feeds}
 
 
 def _channels(account: Account) -> Iterator[ChannelReport]:

@@ -51,7 +51,13 @@ def measured(
     ssds: int,
     budgets: Mapping[str, Budget],
 ) -> Iterator[Figure]:
-    for prefix, denominator, joules in _denominators(energy):
+    for prefix, denominator, joules in (
+        ("", "total_j", energy.total_j),
+        ("own_gpus_", "own_gpus_j", energy.own_gpus_j),
+        ("gpu_", "by_part_j.gpu", energy.by_part_j.get("gpu")),
+        ("storage_", "by_role_j.storage", energy.by_role_j.get("storage")),
+        ("drive_", "by_part_j.drive", energy.by_part_j.get("drive")),
+    ):
         if not joules:
             continue
         work = phase.own_gpus_work if denominator == "own_gpus_j" else phase.work
@@ -81,16 +87,6 @@ def of_sums(work: Mapping[str, float], energy_j: Mapping[str, float]) -> dict[st
             if done and unit in _COSTS:
                 found[_COSTS[unit][0]] = _COSTS[unit][1] * joules / done
     return found
-
-
-def _denominators(energy: Energy) -> list[tuple[str, str, float | None]]:
-    return [
-        ("", "total_j", energy.total_j),
-        ("own_gpus_", "own_gpus_j", energy.own_gpus_j),
-        ("gpu_", "by_part_j.gpu", energy.by_part_j.get("gpu")),
-        ("storage_", "by_role_j.storage", energy.by_role_j.get("storage")),
-        ("drive_", "by_part_j.drive", energy.by_part_j.get("drive")),
-    ]
 
 
 def _amounts(

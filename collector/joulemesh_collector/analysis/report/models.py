@@ -11,7 +11,7 @@ from joulemesh_collector.analysis.uncertainty import budget
 from joulemesh_collector.analysis.uncertainty.budget import Budget
 from joulemesh_collector.model.finding import Finding, some
 from joulemesh_collector.model.report import ModelReport
-from joulemesh_proto.channels import WORK, Channel
+from joulemesh_proto.channels import WORK
 from joulemesh_proto.gpu_lists import GPUS
 from joulemesh_proto.kubernetes import POD_UID
 from joulemesh_proto.tokens import FRONTEND, MODEL, OUTPUT, STAGE
@@ -55,9 +55,7 @@ class Models:
                 own = (each for each in counted if tokens.has_workers(each.work) != of_frontends)
                 for each in _joined(own, lambda served: served.joules):
                     meters = [m for m in account.parts.values() if _gpu(m, account) in each.joules]
-                    each.budgets = (
-                        [budget.of_meters(account, meters, account.spans)] if meters else []
-                    )
+                    each.budgets = [budget.of_meters(account, meters)]
                     kept.append(each)
 
     def reports(self) -> list[ModelReport]:
@@ -113,8 +111,9 @@ def _counters(account: Account) -> Iterator[_Served]:
         listed = (channel.label(GPUS) or "").split(",")
         read = listed != [""] and gpus.covered(account, listed) is not None
         meters = gpus.named(account, listed) if read else []
+        server = f"{channel.name.partition('/')[0]}@{account.device.name}"
         yield _Served(
-            names={channel.label(MODEL) or _server(channel, account)},
+            names={channel.label(MODEL) or server},
             work={unit: done.amount if done else 0.0},
             stages={channel.label(STAGE)},
             # A server that was not read has GPUs whose work is unknown.
@@ -125,10 +124,6 @@ def _counters(account: Account) -> Iterator[_Served]:
 
 def _gpu(meter: Meter, account: Account) -> str:
     return f"{part_name(meter.channel)}@{account.device.name}"
-
-
-def _server(counter: Channel, account: Account) -> str:
-    return f"{counter.name.partition('/')[0]}@{account.device.name}"
 
 
 def _joined(all_of: Iterable[_Served], keys: Callable[[_Served], Iterable[str]]) -> list[_Served]:

@@ -51,7 +51,7 @@ class Pace(NamedTuple):
     gap_s: float
 
 
-def paces(account: Account, spans: Sequence[Span]) -> list[Pace]:
+def paces(account: Account) -> list[Pace]:
     return [
         Pace(
             series.channel,
@@ -59,8 +59,8 @@ def paces(account: Account, spans: Sequence[Span]) -> list[Pace]:
             series.refresh_s,
             float(series.at[0]),
             float(series.at[-1]),
-            series.readings(spans),
-            max(series.block.longest_step_s(series.row, *span) for span in spans),
+            series.readings(account.spans),
+            max(series.block.longest_step_s(series.row, *span) for span in account.spans),
         )
         for series in series_of(account)
     ]

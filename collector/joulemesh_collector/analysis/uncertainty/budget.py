@@ -109,8 +109,8 @@ def combined(budgets: Iterable[Budget]) -> Budget:
     return total
 
 
-def of_account(account: Account, spans: Sequence[Span]) -> Budget:
-    budget, spec = of_meters(account, account.counted, spans), account.device.spec
+def of_account(account: Account) -> Budget:
+    budget, spec = of_meters(account, account.counted), account.device.spec
     if account.declared_j:
         budget.groups["declared", None] += (spec.accuracy or _DECLARED) * account.declared_j
     elif account.device.share < 1:
@@ -122,11 +122,11 @@ def of_account(account: Account, spans: Sequence[Span]) -> Budget:
 
 def of_part(account: Account, spans: Sequence[Span], energy_j: float) -> Budget:
     """Of that much of what a device drew in some of the account's time."""
-    budget = of_account(account, account.spans).scaled(energy_j / account.energy_j)
+    budget = of_account(account).scaled(energy_j / account.energy_j)
     members = [series for meter in account.counted for series in meter.members]
     if list(spans) != account.spans and (meters := read_meters(members, spans)):
         drawn_j = account.device.share * sum(meter.energy_j for meter in meters)
-        then = of_meters(account, meters, spans).scaled(energy_j / drawn_j if drawn_j else 0.0)
+        then = of_meters(account, meters).scaled(energy_j / drawn_j if drawn_j else 0.0)
         for key in {*budget.groups, *then.groups}:
             if key[0] in _OF_THE_TIME:
                 budget.groups[key] = then.groups[key]
@@ -142,59 +142,41 @@ def of_gpus_in_split(account: Account, moved_j: float) -> Budget:
     return budget
 
 
-def of_meters(account: Account, meters: Iterable[Meter], spans: Sequence[Span]) -> Budget:
-    budget = Budget()
-    add_meters(budget, account, meters, spans)
-    return budget
-
-
-def add_meters(
-    budget: Budget, account: Account, meters: Iterable[Meter], spans: Sequence[Span]
-) -> None:
-    device, groups = account.device, budget.groups
-    share, bound_s = device.share, device.clock_bound_s
-    budget.pod_edges |= device.visits is not None and bound_s is not None and bound_s < 2 * STAMP_S
-    extrapolation = supply = disagreement = edges = gaps = frozen = standstill = clock = 0.0
+def of_meters(account: Account, meters: Iterable[Meter]) -> Budget:
+    budget, device = Budget(), account.device
+    groups, share, bound_s = budget.groups, device.share, device.clock_bound_s
+    budget.pod_edges = device.visits is not None and bound_s is not None and bound_s < 2 * STAMP_S
+    terms_j: dict[str, float] = defaultdict(float)
     for meter in meters:
         counted = meter in account.counted
         accuracy, basis = accuracy_of(meter, device.spec, counted=counted)
         joules, gain = share * meter.energy_j, 1.0
         if counted and (correction := account.correction):
             accuracy, joules, gain = correction.fit.accuracy, account.energy_j, account.gain
-            extrapolation += share * correction.extrapolation_j
+            terms_j["extrapolation"] += share * correction.extrapolation_j
         elif counted:
-            supply += supply_loss(meter, device.spec) * joules
+            terms_j["supply"] += supply_loss(meter, device.spec) * joules
         if gain_j := accuracy * joules:
             # Like meters share their error, so it does not average away over a cluster.
             groups["meter", (device.role, meter.channel.boundary if meter.part else None)] += gain_j
         budget.bases.add(basis)
-        gaps += joules * (1 - 1 / meter.scale)
-        disagreement += share * account.disputed_j.get(meter, 0.0)
+        terms_j["gaps"] += joules * (1 - 1 / meter.scale)
+        terms_j["disagreement"] += share * account.disputed_j.get(meter, 0.0)
         weight = share * gain * meter.scale
         for feed in meter.feeds:
             doubt, off_s = feed.doubt, bound_s
             if doubt.sampling:
                 groups["sampling", _sampling_phase(feed)] += weight * doubt.sampling
-            edges += weight * doubt.edges
-            gaps += weight * doubt.gaps
-            frozen += weight * doubt.frozen
-            standstill += weight * doubt.standstill
+            terms_j["edges"] += weight * doubt.edges
+            terms_j["gaps"] += weight * doubt.gaps
+            terms_j["frozen"] += weight * doubt.frozen
+            terms_j["standstill"] += weight * doubt.standstill
             if off_s is None:
                 budget.assumed.add("clock")
                 off_s = _FILE_CLOCK_S if feed.series.from_file else _UNALIGNED_CLOCK_S
-            clock += weight * misplaced_j(feed.series, spans, off_s)
-    for term, joules in (
-        ("extrapolation", extrapolation),
-        ("supply", supply),
-        ("disagreement", disagreement),
-        ("edges", edges),
-        ("gaps", gaps),
-        ("frozen", frozen),
-        ("standstill", standstill),
-        ("clock", clock),
-    ):
-        if joules:
-            groups[term, None] += joules
+            terms_j["clock"] += weight * misplaced_j(feed.series, feed.spans, off_s)
+    groups |= {(term, None): joules for term, joules in terms_j.items() if joules}
+    return budget
 
 
 def _sampling_phase(feed: Feed) -> int:

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 
 from joulemesh_collector.analysis.accounting import gpus
 from joulemesh_collector.analysis.accounting.account import Account
-from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.uncertainty import budget
 from joulemesh_collector.analysis.uncertainty.budget import Budget
 from joulemesh_collector.model.report import Energy
@@ -15,28 +14,17 @@ _ROUNDING = 1e-7
 """Sums that differ by less, as those of a counter that has run for years do, are the same."""
 
 
-def no_budgets() -> dict[str, Budget]:
-    """For the total, and for every other energy that work is set against, by its field."""
-    fields = "total_j", "by_role_j.storage", "own_gpus_j", "by_part_j.gpu", "by_part_j.drive"
-    return {name: Budget() for name in fields}
-
-
-def add_device(
-    budgets: Mapping[str, Budget], account: Account, spans: Sequence[Span], own_gpus: Sequence[str]
-) -> Budget:
-    """Gives the device's own."""
-    whole = budget.of_account(account, account.spans)
+def add_device(budgets: Mapping[str, Budget], account: Account, own_gpus: Sequence[str]) -> Budget:
+    """To the total's, and that of each other energy that work is set against. Gives its own."""
+    whole = budget.of_account(account)
     if account.counts:
         budgets["total_j"].add(whole)
     if account.device.role == "storage":
         budgets["by_role_j.storage"].add(whole)
-    if named := gpus.named(account, own_gpus):
-        budget.add_meters(budgets["own_gpus_j"], account, named, spans)
-    for meter, when in account.held.own if account.held else ():
-        budget.add_meters(budgets["own_gpus_j"], account, [meter], when)
-    for boundary in "gpu", "drive":
-        parts = account.parts_of(boundary)
-        budget.add_meters(budgets[f"by_part_j.{boundary}"], account, parts, account.spans)
+    parts = {f"by_part_j.{each}": account.parts_of(each) for each in ("gpu", "drive")}
+    for name, meters in {"own_gpus_j": gpus.while_held(account, own_gpus), **parts}.items():
+        if meters:
+            budgets[name].add(budget.of_meters(account, meters))
     return whole
 
 

@@ -23,7 +23,7 @@ from joulemesh_collector.formats.mlperf.training import power_log_writer as writ
 from joulemesh_collector.model.export import ExportedDevice, ExportedRun, Submitted
 from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.report import RunReport
-from joulemesh_collector.model.run import PERFORMANCE, Run, Window
+from joulemesh_collector.model.run import PERFORMANCE, Window
 from joulemesh_collector.model.streamed import Streamed
 from joulemesh_collector.pipeline.export.folder import Staging
 from joulemesh_collector.pipeline.export.result_log import Logged, logged
@@ -141,10 +141,11 @@ class _PowerLogs:
         self._about: dict[str, object] = {"disclosure": f"../{folder.name}.md"}
         self._about |= {"simulated": True} if simulated else {}
 
-    def write(self, run: Run, corrected: Account, _: Sequence[Span]) -> None:
+    def write(self, corrected: Account) -> None:
         account, name = corrected.as_metered(), corrected.device.name
         if not (account.counts and account.metered):
             return
+        run = self._run.recording.run
         (span,), holds = counted_power.spans_of(run.performance, run), self._below(name)
         # A rack goes by what it holds. One that says nothing of that is taken to hold nodes.
         roles = set(map(self._role, (name, *holds))) - {"rack"} or {"node"}

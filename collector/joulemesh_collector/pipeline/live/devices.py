@@ -15,7 +15,7 @@ from joulemesh_collector.model.membership import Member, Tree
 from joulemesh_collector.model.trace import Floats
 from joulemesh_collector.pipeline.live import terms
 from joulemesh_collector.pipeline.live.agents import REACH_S, Agents, Front, Fronts
-from joulemesh_collector.pipeline.live.history import Recent, metered_w
+from joulemesh_collector.pipeline.live.history import Recent
 from joulemesh_collector.pipeline.live.terms import POWER_S, Query, Term
 
 _CHOICE_S = 60.0
@@ -119,10 +119,7 @@ class Devices:
                     family.members, span, span, (-np.inf, span[1])
                 )
                 for account in (each for each in accounts if each.counted):
-                    spans = {s.channel.name: [span] for s in counted_power.series_of(account)}
-                    self._note(
-                        account, self._plan(account, spans, origin_s, span[1]), origin_s, span
-                    )
+                    self._note(account, self._plan(account, origin_s, span, {}), origin_s, span)
             family.owed = None
         live = (each.counted_s for each in self._by_root.values() if each.front and each.front.live)
         shift_s = (query.zero_ns + query.placer.wall.shift_at(query.line_ns(now_s))) / 1e9
@@ -147,7 +144,8 @@ class Devices:
                 return False
         edges = np.arange(family.counted_s, end_s + 1)
         for plan in family.plans:
-            plan.coverage = _share_read(plan)
+            read = sum(len(term.names) for term, _ in plan.terms)
+            plan.coverage = read / sum(weight * len(term.names) for term, weight in plan.terms)
             if plan.counts:
                 joules = sum(weight * term.course(edges) for term, weight in plan.terms)
                 watts = plan.gain * np.diff(joules) + plan.offset_w
@@ -170,15 +168,12 @@ class Devices:
         span = min(since_s, end_s - _CHOICE_S), end_s
         around = min([span[0], *reached_s.values()]), end_s
         accounts, origin_s, _ = query.accounts(family.members, span, around, (-np.inf, end_s))
-        made = []
-        for account in (each for each in accounts if each.counted):
-            names = (each.channel.name for each in counted_power.series_of(account))
-            spans = {n: [(reached_s.get((account.device.name, n), since_s), end_s)] for n in names}
-            made.append((account, self._plan(account, spans, origin_s, end_s)))
+        new = since_s, end_s
+        made = [(a, self._plan(a, origin_s, new, reached_s)) for a in accounts if a.counted]
         # Nothing below can fail, so a stretch is either counted and passed, or neither.
         for account, plan in made:
             self._count(plan)
-            self._note(account, plan, origin_s, (since_s, end_s))
+            self._note(account, plan, origin_s, new)
         if skips:
             family.owed = family.counted_s, end_s
         family.plans, family.counted_s = [plan for _, plan in made], end_s
@@ -187,21 +182,26 @@ class Devices:
         family.renew_s = end_s + min(turn_s, terms.lasts_s(accounts, end_s - origin_s))
 
     def _plan(
-        self, account: Account, spans: dict[str, list[Span]], origin_s: float, end_s: float
+        self, account: Account, origin_s: float, span: Span, reached_s: dict[tuple[str, str], float]
     ) -> _Plan:
-        feeds, name = terms.counted_feeds(account), account.device.name
-        simulated = any(series.trace.simulated for series, _ in feeds)
+        """Over the span, or from where a device's channel has been counted to."""
+        name, (since_s, end_s) = account.device.name, span
+        feeds = [
+            (series, weight, [(reached_s.get((name, series.channel.name), since_s), end_s)])
+            for series, weight, _ in terms.feeds_of(account.counted)
+        ]
+        simulated = any(feed.series.trace.simulated for feed in account.feeds)
         lately = [(end_s - origin_s - POWER_S, end_s - origin_s)]
-        measured_s = sum(seen.measured_s for s, _ in feeds if (seen := s.integrate(lately)))
+        measured_s = sum(seen.measured_s for s, _, _ in feeds if (seen := s.integrate(lately)))
         return _Plan(
             Metered(name, account.device.role, account.boundary or "", simulated),
-            terms.terms_of(self._agents, feeds, lambda c: spans[c.name], origin_s, end_s),
+            terms.terms_of(self._agents, feeds, origin_s, end_s),
             account.counts,
             account.whole,
             account.gain,
             account.offset_w,
             len(self._tree.leaves(name)) * np.array([1.0, account.whole, simulated]),
-            min(1.0, measured_s / POWER_S / sum(weight for _, weight in feeds)),
+            min(1.0, measured_s / POWER_S / sum(weight for _, weight, _ in feeds)),
         )
 
     def _count(self, plan: _Plan) -> None:
@@ -213,12 +213,11 @@ class Devices:
         """Adds it to the history."""
         edges = np.arange(max(span[0], self._recent.first_s), span[1] + 1)
         if plan.counts and len(edges) > 1:
-            watts, known = metered_w(account, edges - origin_s)
-            watts += np.diff(sum(weight * term.after_known(edges) for term, weight in plan.terms))
-            self._recent.add(int(edges[0]), plan.gain * watts + plan.offset_w, plan.held, known)
-
-
-def _share_read(plan: _Plan) -> float:
-    """Of its feeds."""
-    read = sum(len(term.names) for term, _ in plan.terms)
-    return read / sum(weight * len(term.names) for term, weight in plan.terms)
+            since = edges - origin_s
+            holes = (each.holes(since[0], since[-1]) for m in account.counted for each in m.curves)
+            known = np.any([~counted_power.touched(since, each) for each in holes], axis=0)
+            to_come_w = np.diff(
+                sum(weight * term.after_known(edges) for term, weight in plan.terms)
+            )
+            watts = counted_power.mean_power_w(account, since) + plan.gain * to_come_w
+            self._recent.add(int(edges[0]), watts, plan.held, known)

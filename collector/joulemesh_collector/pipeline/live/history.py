@@ -2,27 +2,14 @@
 
 import numpy as np
 
-from joulemesh_collector.analysis.accounting import counted_power
-from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.integrate.curve import Flags
 from joulemesh_collector.model.live import History
 from joulemesh_collector.model.trace import Floats
-from joulemesh_collector.pipeline.live.terms import counted_feeds
 
 SPAN_S = 900
 _ROWS = 4
 """Of each second: watts, devices, those metered whole, and those that are simulated."""
 STEP_S = 5
-
-
-def metered_w(account: Account, edges: Floats) -> tuple[Floats, Flags]:
-    """Between edges that are a second apart: its watts as read, and whether any feed was."""
-    watts, known = np.zeros(len(edges) - 1), np.zeros(len(edges) - 1, bool)
-    for series, weight in counted_feeds(account):
-        if (curve := series.curve) is not None:
-            watts += weight * np.diff(curve.total_at(edges))
-            known |= ~counted_power.touched(edges, curve.holes(edges[0], edges[-1]))
-    return watts, known
 
 
 class Recent:

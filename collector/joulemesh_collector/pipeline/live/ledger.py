@@ -2,7 +2,7 @@
 
 import time
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -11,14 +11,13 @@ from joulemesh_collector.analysis.accounting import gpus, pods, presence, work
 from joulemesh_collector.analysis.accounting.account import Account, Device
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.series import Series
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.membership import Member
-from joulemesh_collector.model.run import Run
+from joulemesh_collector.model.run import Run, seconds_since
 from joulemesh_collector.model.windows import common
 from joulemesh_collector.pipeline.live import terms
 from joulemesh_collector.pipeline.live.agents import FORGOTTEN_S, REACH_S, Agents, Front
 from joulemesh_collector.pipeline.live.terms import Query, Term
-from joulemesh_proto.gpu_lists import is_named
-from joulemesh_proto.kubernetes import POD_UID
 
 PAGE_S = 900.0
 """Pages are counted from the run's start, so they are the same whoever looks, and whenever."""
@@ -187,8 +186,8 @@ class Ledger:
 
     def _followed(self, query: Query, run: Run, front: Front | None, end_s: float) -> Stretch:
         tail, shape = self._tail, front and front.shape
+        read_s = min(end_s, front.ready_s) if front else -np.inf
         if tail and shape == self._shape and tail.end_s <= end_s:
-            read_s = min(end_s, front.ready_s) if front else -np.inf
             sound = [
                 term.follow(self._agents, end_s) and not term.overdue(read_s)
                 for _, term, _, _ in tail.terms
@@ -197,31 +196,31 @@ class Ledger:
             if not amiss and end_s < tail.renew_s and not (not run.open and read_s > self._asked_s):
                 return tail
         tail = self._ask(query, run, (min(self._settled_s, end_s), end_s), end_s)
-        self._tail, self._shape = tail, shape
-        self._asked_s = min(end_s, front.ready_s) if front else -np.inf
+        self._tail, self._shape, self._asked_s = tail, shape, read_s
         self._rest_until_s = end_s + _REST * (end_s - self._settled_s)
         return tail
 
     def _ask(self, query: Query, run: Run, span: Span, known_s: float) -> Stretch:
         stays = [stay for name in self.members for stay in run.stays_by_node.get(name, ())]
-        visits = [_since(query, 0.0, stay.window) for stay in stays]
+        visits = [seconds_since(query.zero_ns, stay.window) for stay in stays]
         coming_s = (edge_s for visit in visits for edge_s in visit if edge_s >= span[1])
         stretch = Stretch(span[1], renew_s=min(coming_s, default=np.inf))
         if run.stays and (there := common(visits, [span])):
             span = there[0][0], there[-1][1]
-        elif run.stays and not (self._serves(run) and common(_occupied(query, run), [span])):
+        elif run.stays and not self._serves(query, run, span):
             return stretch
         if span[1] <= span[0]:
             stretch.renew_s = span[1]
             return stretch
 
         def visited(device: Device, origin_s: float) -> Device:
-            own = presence.visits(run, device.name, query.line_ns(origin_s))
+            origin_ns = query.line_ns(origin_s)
+            own = presence.visits(run, device.name, origin_ns)
             if own == [] and device.name in run.devices:
                 own = [presence.Visit(run.stays[0], (0.0, 0.0))]
             elif own == []:
                 # Equipment counts while the run has a pod anywhere.
-                own = [presence.Visit(s, _since(query, origin_s, s.window)) for s in run.stays]
+                own = [presence.Visit(s, seconds_since(origin_ns, s.window)) for s in run.stays]
             return replace(device, visits=own)
 
         asked = query.accounts(self.members, span, span, (self._start_s, known_s), visited)
@@ -235,16 +234,10 @@ class Ledger:
         _Planner(self._agents, stretch, asked.origin_s).add(accounts, run)
         return stretch
 
-    def _serves(self, run: Run) -> bool:
-        return self.members.keys().isdisjoint(run.devices)
-
-
-def _since(query: Query, origin_s: float, window: tuple[int, int]) -> Span:
-    return query.seconds(window[0]) - origin_s, query.seconds(window[1]) - origin_s
-
-
-def _occupied(query: Query, run: Run) -> list[Span]:
-    return [_since(query, 0.0, stay.window) for stay in run.stays]
+    def _serves(self, query: Query, run: Run, span: Span) -> bool:
+        """Whether it is equipment, and the run had a pod anywhere then."""
+        occupied = (seconds_since(query.zero_ns, stay.window) for stay in run.stays)
+        return self.members.keys().isdisjoint(run.devices) and bool(common(occupied, [span]))
 
 
 def _has_choice(accounts: Sequence[Account]) -> bool:
@@ -277,7 +270,7 @@ class _Planner:
             self._add_work(account)
 
     def _add_energy(self, account: Account) -> None:
-        stretch, seconds = self._stretch, sum(end - start for start, end in account.spans)
+        stretch, seconds = self._stretch, account.duration_s
         if not seconds:
             return
         if not account.whole:
@@ -286,55 +279,42 @@ class _Planner:
         add(stretch.fixed, steady)
         if self._lasts(account.spans):
             add(stretch.per_s, steady, 1 / seconds)
-        feeds, worth = terms.counted_feeds(account), account.device.share * account.gain
-        for term, scale in self._terms(feeds, account.spans):
+        feeds, worth = terms.feeds_of(account.counted), account.device.share * account.gain
+        for term, scale in self._terms(feeds):
             term.worth = worth
-            share = len(term.names) / sum(weight for _, weight in feeds)
+            share = len(term.names) / sum(weight for _, weight, _ in feeds)
             self._keep(ENERGY, term, worth * scale, share)
 
     def _add_gpus(self, account: Account, wanted: Sequence[str]) -> None:
-        fixed, known = self._stretch.fixed, account.device.channels
         if account.held and account.held.unknown:
-            fixed[GPU_UNREAD] = 1
-        for gpu in () if account.held else wanted:
-            if gpus.named(account, [gpu]):
-                fixed[GPU_READ, gpu] = 1
-            elif any(is_named(c, gpu) for c in known if c.boundary == "gpu"):
-                fixed[GPU_UNREAD] = 1
-        own = (
-            account.held.own
-            if account.held
-            else [(m, account.spans) for m in gpus.named(account, wanted)]
-        )
-        by_spans: dict[tuple[Span, ...], list[tuple[Series, float]]] = defaultdict(list)
-        for meter, spans in own:
-            by_spans[tuple(spans)] += [(feed.series, meter.scale) for feed in meter.feeds]
-        for spans_held, feeds in by_spans.items():
-            for term, scale in self._terms(feeds, spans_held):
-                self._keep(OWN_GPUS, term, scale)
+            self._stretch.fixed[GPU_UNREAD] = 1
+        for gpu, read in () if account.held else gpus.sighted(account, wanted):
+            self._stretch.fixed[(GPU_READ, gpu) if read else GPU_UNREAD] = 1
+        for term, scale in self._terms(terms.feeds_of(gpus.while_held(account, wanted))):
+            self._keep(OWN_GPUS, term, scale)
 
     def _add_work(self, account: Account) -> None:
-        flows: dict[tuple[Key, str | None], list[tuple[Series, float]]] = defaultdict(list)
-        for unit, role, series, _ in work.flows(account, account.spans):
-            key, uid = (BYTES, role) if role else (WORK, unit), series.channel.label(POD_UID)
-            flows[key, uid].append((series, 1.0 if uid else account.device.share))
-        for (key, uid), counters in flows.items():
-            visits = [each.span for each in account.device.visits or () if each.stay.uid == uid]
-            spans = common(visits, account.spans) if uid else account.spans
-            for term, share in self._terms(counters, spans):
+        by_key = grouped(
+            work.flows(account), lambda f: (BYTES, f.role) if f.role else (WORK, f.unit)
+        )
+        for key, flows in by_key.items():
+            for term, share in self._terms((each.series, each.share, each.spans) for each in flows):
                 self._keep(key, term, share)
 
     def _terms(
-        self, weighted: list[tuple[Series, float]], spans: Sequence[Span]
+        self, weighted: Iterable[tuple[Series, float, Sequence[Span]]]
     ) -> list[tuple[Term, float]]:
-        end_s, origin_s = self._stretch.end_s, self._origin_s
-        own = [(origin_s + start, origin_s + end) for start, end in spans]
-        if self._lasts(spans):
-            own[-1] = own[-1][0], end_s
-        return terms.terms_of(self._agents, weighted, lambda _: own, origin_s, end_s)
+        """Their spans are in the accounts' seconds."""
+        end_s, origin_s, shifted = self._stretch.end_s, self._origin_s, []
+        for series, weight, spans in weighted:
+            own = [(origin_s + start, origin_s + end) for start, end in spans]
+            if self._lasts(spans):
+                own[-1] = own[-1][0], end_s
+            shifted.append((series, weight, own))
+        return terms.terms_of(self._agents, shifted, origin_s, end_s)
 
     def _lasts(self, spans: Sequence[Span]) -> bool:
-        return bool(spans) and self._origin_s + spans[-1][1] >= self._stretch.end_s - 1e-6
+        return self._origin_s + spans[-1][1] >= self._stretch.end_s - 1e-6
 
     def _keep(self, key: Key, term: Term, weight: float, share: float = 0.0) -> None:
         entry = key, term, weight, share

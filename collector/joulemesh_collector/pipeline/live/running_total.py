@@ -15,7 +15,6 @@ from joulemesh_collector.model.trace import Recording
 from joulemesh_collector.pipeline.query.reading import joined
 from joulemesh_collector.pipeline.storage import columns
 from joulemesh_proto import layouts
-from joulemesh_proto.channels import Channel
 from joulemesh_proto.v1.readings_pb2 import Layout
 
 _PAGE_NS = 60 * 10**9
@@ -28,7 +27,7 @@ class RunningTotal:
 
     def __init__(self, run: Run) -> None:
         self._run = run
-        self._tables: dict[int, tuple[Layout, list[Channel], columns.Table]] = {}
+        self._tables: dict[int, tuple[Layout, columns.Table]] = {}
         self._settled: Energy | None = None
         self._since_ns = run.span[0]
         self._next_try_ns = self._since_ns + 2 * _PAGE_NS
@@ -37,9 +36,8 @@ class RunningTotal:
         """Each row is a stamp, then the layout's values as a batch has them."""
         table = np.array(rows, np.int64).T
         if known := self._tables.get(layout.id):
-            self._tables[layout.id] = layout, known[1], np.hstack([known[2], table])
-        else:
-            self._tables[layout.id] = layout, layouts.channels_of(layout), table
+            table = np.hstack([known[1], table])
+        self._tables[layout.id] = layout, table
 
     def own(self, gpus: Iterable[str]) -> None:
         """These GPUs are the run's too, for all of its time. What is settled cannot tell theirs."""
@@ -49,7 +47,7 @@ class RunningTotal:
 
     @property
     def simulated(self) -> bool:
-        return any(layout.simulated for layout, _, _ in self._tables.values())
+        return any(layout.simulated for layout, _ in self._tables.values())
 
     def until(self, now_ns: int) -> Energy | None:
         """It has the total, the part of the run's own GPUs, and the boundary."""
@@ -71,12 +69,8 @@ class RunningTotal:
             self._settled, self._since_ns = self._with_settled(halves[0]), middle_ns
             # The page before the tail stays, for the tail's first edge.
             self._tables = {
-                key: (
-                    layout,
-                    channels,
-                    table[:, min(table[0].searchsorted(start_ns), len(table[0]) - 1) :],
-                )
-                for key, (layout, channels, table) in self._tables.items()
+                key: (layout, table[:, min(table[0].searchsorted(start_ns), len(table[0]) - 1) :])
+                for key, (layout, table) in self._tables.items()
             }
 
     def _with_settled(self, later: Energy | None) -> Energy | None:
@@ -97,11 +91,11 @@ class RunningTotal:
         known = self._tables.values()
         traces = joined(
             trace
-            for layout, channels, table in known
-            for trace in columns.traces(layout, channels, table[0], table[1:])
+            for layout, table in known
+            for trace in columns.traces(layout, layouts.channels_of(layout), table[0], table[1:])
         )
         roles = {
-            name: role for layout, _, _ in known for name, role in layouts.roles_of(layout).items()
+            name: role for layout, _ in known for name, role in layouts.roles_of(layout).items()
         }
         names = tuple(dict.fromkeys([*self._run.devices, *roles]))
         return Recording(structs.replace(self._run, devices=names), list(traces), roles)

@@ -7,7 +7,7 @@ from joulemesh_collector.analysis.report.efficiency import with_token_total
 from joulemesh_collector.model.live import Amounts, RunState
 from joulemesh_collector.model.marks import from_marks
 from joulemesh_collector.model.membership import families
-from joulemesh_collector.model.run import Run, Window
+from joulemesh_collector.model.run import Run
 from joulemesh_collector.model.stay import are_pods
 from joulemesh_collector.pipeline.clocks.timebase import LineTime
 from joulemesh_collector.pipeline.live import ledger
@@ -174,12 +174,8 @@ class _Watched:
                     if not each.catch_up(query, run, end_s):
                         break
                 window = query.line_ns(start_s), query.line_ns(start_s + ledger.PAGE_S)
-                self._pruned = self._is_pruned(each, window)
-
-    def _is_pruned(self, of: Ledger, window: Window) -> bool:
-        store, placer, _ = self.marked.query
-        found = delivery.suppliers(store, of.members, window, placer)
-        return bool(pruned.devices(store, of.members, window, found))
+                found = delivery.suppliers(query.store, each.members, window, query.placer)
+                self._pruned = bool(pruned.devices(query.store, each.members, window, found))
 
 
 class Runs:

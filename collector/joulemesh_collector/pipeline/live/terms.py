@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
-from joulemesh_collector.analysis.accounting import counted_power
-from joulemesh_collector.analysis.accounting.account import Account, Device
+from joulemesh_collector.analysis.accounting import counted_power, nesting
+from joulemesh_collector.analysis.accounting.account import Account, Device, account
+from joulemesh_collector.analysis.accounting.meters import Meter
 from joulemesh_collector.analysis.integrate import curve
 from joulemesh_collector.analysis.integrate.curve import Integral, Span
 from joulemesh_collector.analysis.integrate.series import Series
@@ -31,6 +32,8 @@ _PARTS = 50
 """Families are asked about one by one, but a few minutes of a busy node are worth its rollups."""
 _WIDENINGS_S = (0.0, REACH_S / 8, REACH_S)
 """A counter of 0.1 kWh steps moves once in 20 minutes at 300 W."""
+
+_Group = list[tuple[Series, Place | None]]
 
 
 class Asked(NamedTuple):
@@ -75,10 +78,11 @@ class Query(NamedTuple):
             window, origin_s = wider, wider[0]
             edges_ns = [self.line_ns(each) for each in window]
             families = energy(self.store, self.placer, members, edges_ns, parts=_PARTS)
-            found = [account for family in families for account in family]
+            found = [each for family in families for each in family]
             devices = [visited(each.device, origin_s) for each in found]
             if window != span or any(each.visits is not None for each in devices):
-                found = counted_power.settled(devices, [(span[0] - origin_s, span[1] - origin_s)])
+                spans = [(span[0] - origin_s, span[1] - origin_s)]
+                found = nesting.settled([account(each, spans) for each in devices])
             knots = [_known_span(each) for each in _deciding(found)]
             early = window[0] <= limits[0] or all(origin_s + a <= around[0] for a, _ in knots)
             asked = Asked(found, origin_s, all(origin_s + b >= around[1] for _, b in knots))
@@ -89,12 +93,12 @@ class Query(NamedTuple):
 
 def _deciding(accounts: Sequence[Account]) -> Iterator[Series]:
     """The channels that count, and those that might if more of them were read."""
-    for account in accounts:
-        yield from counted_power.series_of(account)
-        for each in () if account.whole else account.device.series:
+    for one in accounts:
+        yield from counted_power.series_of(one)
+        for each in () if one.whole else one.device.series:
             c = each.channel
             coarse = c.quantity == ENERGY and c.encloses_device and not c.part and each.count
-            if coarse or (c.meters_energy and not account.counted):
+            if coarse or (c.meters_energy and not one.counted):
                 yield each
 
 
@@ -202,31 +206,20 @@ class Term:
 
 def terms_of(
     agents: Agents,
-    weighted: Iterable[tuple[Series, float]],
-    spans_of: Callable[[Channel], Sequence[Span]],
+    weighted: Iterable[tuple[Series, float, Sequence[Span]]],
     origin_s: float,
     end_s: float,
 ) -> list[tuple[Term, float]]:
     """Each channel's integral over its spans, which are in the watch's seconds and end by `end_s`."""
-    groups: dict[tuple[object, float], list[tuple[Series, Place | None]]] = defaultdict(list)
-    for series, weight in weighted:
+    groups: dict[tuple[object, float, tuple[Span, ...]], _Group] = defaultdict(list)
+    for series, weight, spans in weighted:
         c, place = series.channel, agents.rows_of(series.channel)
-        if not spans_of(c):
-            continue
         alike = series.block, place and place[:2], c.resolution, c.label("limit_w")
-        groups[(*alike, *spans_of(c)), weight].append((series, place))
-    return [
-        (_term(group, spans_of(group[0][0].channel), origin_s, end_s), weight)
-        for (_, weight), group in groups.items()
-    ]
+        groups[alike, weight, tuple(spans)].append((series, place))
+    return [(_term(own, spans, origin_s, end_s), w) for (_, w, spans), own in groups.items()]
 
 
-def _term(
-    group: list[tuple[Series, Place | None]],
-    spans: Sequence[Span],
-    origin_s: float,
-    end_s: float,
-) -> Term:
+def _term(group: _Group, spans: Sequence[Span], origin_s: float, end_s: float) -> Term:
     first, place = group[0]
     rates = first.block.curve.summed([each.row for each, _ in group]) if first.block.curve else None
 
@@ -260,6 +253,6 @@ def _term(
     )
 
 
-def counted_feeds(account: Account) -> list[tuple[Series, float]]:
-    """Each with its weight, which allows for the silent ones."""
-    return [(feed.series, meter.scale) for meter in account.counted for feed in meter.feeds]
+def feeds_of(meters: Iterable[Meter]) -> list[tuple[Series, float, Sequence[Span]]]:
+    """Each with its weight, which allows for the silent ones, and its time."""
+    return [(feed.series, meter.scale, meter.spans) for meter in meters for feed in meter.feeds]

@@ -52,7 +52,7 @@ def energy(
         family = [device_of(members[n], read_as.get(n), readings.of(n), window[0]) for n in names]
         for device in family:
             device.clock_bound_s = bounds_s.get(device.name)
-        yield sound_accounts(family, span, [span])
+        yield from sound_accounts(family, span, [span])
 
 
 class Readings:

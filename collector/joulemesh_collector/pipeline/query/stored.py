@@ -6,7 +6,7 @@ from itertools import starmap
 
 import msgspec
 
-from joulemesh_collector.analysis.report.accumulate import Tally, Watcher
+from joulemesh_collector.analysis.report.accumulate import Tally
 from joulemesh_collector.analysis.report.build import report_of, report_tally
 from joulemesh_collector.model import system_names
 from joulemesh_collector.model.finding import Finding
@@ -24,14 +24,12 @@ from joulemesh_collector.store.interface import Store
 from joulemesh_proto.v1 import runs_pb2
 
 
-def report(
-    store: Store, request: runs_pb2.GetReportRequest, now_ns: int, watcher: Watcher | None = None
-) -> Report:
+def report(store: Store, request: runs_pb2.GetReportRequest, now_ns: int) -> Report:
     """Of a resolved request, from the readings. Open runs are reported up to `now_ns`."""
 
     def reported(run: Run, placer: Placer) -> tuple[Run, RunReport]:
         loading = Loading(store, run, placer, now_ns)
-        return run, loading.report(request.rules, watcher, timeline=request.timeline)
+        return run, loading.report(request.rules, timeline=request.timeline)
 
     return report_of(starmap(reported, requested.runs(store, request, now_ns)), request.rules)
 
@@ -72,15 +70,13 @@ class Loading:
         self.about = Recording(run, [], energy.roles(found), clocks, wall_shift_ns=wall_shift_ns)
         """Without its traces and findings."""
 
-    def report(
-        self, rules: Sequence[str] = (), watcher: Watcher | None = None, *, timeline: bool = False
-    ) -> RunReport:
+    def report(self, rules: Sequence[str] = (), *, timeline: bool = False) -> RunReport:
         run, readers = self.about.run, self._readers
         stays = {node: [[s.window] for s in own] for node, own in run.stays_by_node.items()}
         phases = [] if self.imported else [phase.windows for phase in run.phases]
         readings = energy.Readings(readers, run.members(), run.span, phases, stays)
         about = importing.restored(self.about)
-        tally = Tally(about, readings.of, rules, watcher, timeline=timeline)
+        tally = Tally(about, readings.of, rules, timeline=timeline)
         return report_tally(self._with_findings(), tally)
 
     def streamed(self) -> Streamed:
