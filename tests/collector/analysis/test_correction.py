@@ -10,6 +10,7 @@ from joulemesh_collector.analysis.accounting import counted_power
 from joulemesh_collector.analysis.compare.verdicts import compare
 from joulemesh_collector.analysis.report.build import build_report, report_run
 from joulemesh_collector.model.comparison import Repeat, Terms
+from joulemesh_collector.model.run import Phase
 from joulemesh_collector.model.trace import DeviceClock
 from joulemesh_collector.render import phrases
 from peers.builders.calibrations import cited
@@ -19,6 +20,7 @@ from peers.builders.recordings import (
     every,
     findings,
     gpu,
+    ns,
     phase,
     power,
     recording,
@@ -150,6 +152,13 @@ def test_a_negative_offset_gives_no_negative_energy():
     run = report(trace(BMC, 20), spec=cited(offset_w=-100))
     assert run.energy.total_j == pytest.approx(0, abs=1e-6)
     assert run.energy.high_j > 2000
+
+
+def test_a_negative_offset_gives_no_window_a_negative_energy():
+    readings = trace(BMC, lambda t: np.where(t < 50, 20, 800))
+    phases = (Phase("performance", ((ns(0), ns(40)), (ns(60), ns(100)))),)
+    run = report(readings, spec=cited(offset_w=-100), phases=phases)
+    assert run.phases[0].window_energy_j == pytest.approx([0, 40 * (1.1 * 820 - 200)])
 
 
 def test_a_fit_corrects_no_other_meter():

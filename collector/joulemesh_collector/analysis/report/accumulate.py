@@ -74,7 +74,9 @@ class PhaseTally:
                 self.device_budgets[each.device.name] = own
             counting, own_j = [each for each in accounts if each.counts], dict[str, Floats]()
             for each in counting if len(self.spans) > 1 else ():
-                self.window_j += each.device.share * device_j(each, np.ravel(self.spans))[0, ::2]
+                # A calibration's negative offset may exceed what one window read.
+                joules = device_j(each, np.ravel(self.spans))[0, ::2].clip(0)
+                self.window_j += joules * each.energy_j / (joules.sum() or 1.0)
             if self.split:
                 self.split.add(accounts)
                 if self._edges is not None:
