@@ -67,14 +67,13 @@ class Account:
     """For each part that lies in another of `parts`, that one."""
     declared_j: float
     findings: list[Finding]
-    disputed_j: dict[Meter, float]
     spans: list[Span]
     """The phase's windows, less the time in which a node had none of the run's pods."""
+    correction: Correction | None
+    """Of the meter that counts. The meters and their curves stay as read."""
     held: Holdings | None = None
     counts: bool = True
     """False if the device that contains it counts instead, or else its own contents do."""
-    correction: Correction | None = None
-    """Of the meter that counts. The meters and their curves stay as read."""
 
     def as_metered(self) -> "Account":
         return replace(self, correction=None) if self.correction else self
@@ -194,25 +193,16 @@ def account(device: Device, spans: list[Span]) -> Account:
     outermost = [meter for name, meter in parts.items() if name not in holders]
     known_extent = [meter for meter in outermost if meter.channel.boundary != UNSTATED]
     whole = [meter for meter in meters if meter.whole]
-    verdict = judge(device.spec, whole, known_extent, list(parts.values()))
+    findings = list(judge(device.spec, whole, known_extent, list(parts.values())))
+    sound = [meter for meter in whole if not meter.refuted]
     unstated = [meter for meter in meters if not meter.part and meter not in whole]
-    counted = [best(verdict.sound)] if verdict.sound else _counted_in_parts(unstated, outermost)
+    counted = [best(sound)] if sound else _counted_in_parts(unstated, outermost)
     declared_j = 0.0
     if device.spec.declared_w and not any(m in whole and m.coverage > 0 for m in counted):
         counted, declared_j = [], device.spec.declared_w * device.share * length(spans)
     correction, remarks = correction_for(device.spec, counted, device.series)
-    return Account(
-        device,
-        meters,
-        counted,
-        parts,
-        holders,
-        declared_j,
-        verdict.findings + remarks,
-        verdict.disputed_j,
-        spans,
-        correction=correction,
-    )
+    findings += remarks
+    return Account(device, meters, counted, parts, holders, declared_j, findings, spans, correction)
 
 
 def _counted_in_parts(outer: list[Meter], outermost: list[Meter]) -> list[Meter]:

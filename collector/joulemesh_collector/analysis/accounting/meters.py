@@ -67,6 +67,10 @@ class Meter(msgspec.Struct, eq=False, gc=False):
     measured_j: float
     coverage: float
     """The share of the phase that was measured, averaged over the feeds."""
+    refuted: bool = False
+    """The device's other meters show it to be too low, so it may not count."""
+    disputed_j: float = 0.0
+    """By how much another reading differs, where nothing tells which is right."""
 
     @property
     def whole(self) -> bool:

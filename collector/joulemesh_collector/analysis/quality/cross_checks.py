@@ -1,8 +1,7 @@
 """Sets a device's meters against each other. One that fails is not counted."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Sequence
 
 from joulemesh_collector.analysis.accounting.meters import Meter, best
 from joulemesh_collector.analysis.uncertainty.accuracy import accuracy_of
@@ -15,15 +14,6 @@ _LEAST_EFFICIENCY = 0.8
 """No supply under load is worse, so a meter behind it shows at least this much of the wall's."""
 
 
-@dataclass
-class Verdict:
-    sound: list[Meter]
-    """The whole-device meters that may be counted."""
-    findings: list[Finding] = field(default_factory=list)
-    disputed_j: dict[Meter, float] = field(default_factory=dict)
-    """By how much another reading differs, where nothing tells which is right."""
-
-
 def margin_j(meter: Meter, spec: DeviceSpec) -> float:
     gain_j = accuracy_of(meter, spec, counted=not meter.part)[0] * meter.energy_j
     return math.hypot(gain_j, meter.doubt_j)
@@ -31,28 +21,30 @@ def margin_j(meter: Meter, spec: DeviceSpec) -> float:
 
 def judge(
     spec: DeviceSpec, whole: list[Meter], outermost: Sequence[Meter], used: Sequence[Meter]
-) -> Verdict:
-    """`outermost` are the parts that lie in no other, and `used` all that are in the breakdown."""
-    verdict = Verdict(list(whole))
+) -> Iterator[Finding]:
+    """Marks the meters that are refuted or disputed, and says why.
+
+    `outermost` are the parts that lie in no other, and `used` all that are in the breakdown.
+    """
     parts_j = sum(part.energy_j for part in outermost)
     for meter in (meter for meter in whole if meter.energy_j < parts_j):
         least_j = sum(max(0.0, part.energy_j - margin_j(part, spec)) for part in outermost)
         if meter.energy_j + margin_j(meter, spec) < least_j:
-            verdict.sound.remove(meter)
+            meter.refuted = True
             message = (
                 f"{meter.name} of {spec.name} shows {meter.energy_j:,.0f} J, less than the"
                 f" {parts_j:,.0f} J of the parts inside it, so it is not counted. It may leave the GPUs"
                 " out, read one supply of several, or be too slow for so short a run."
             )
-            verdict.findings.append(Finding("below_parts", "error", message, spec.name))
-    _compare_whole(verdict, spec)
-    for meter in (*verdict.sound, *used):
-        _compare_views(verdict, meter, spec)
-    return verdict
+            yield Finding("below_parts", "error", message, spec.name)
+    yield from _compare_whole(whole, spec)
+    for meter in (*whole, *used):
+        if not meter.refuted:
+            yield from _compare_views(meter, spec)
 
 
-def _compare_whole(verdict: Verdict, spec: DeviceSpec) -> None:
-    rivals = [meter for meter in verdict.sound if meter.coverage >= _ENOUGH_COVERAGE]
+def _compare_whole(whole: list[Meter], spec: DeviceSpec) -> Iterator[Finding]:
+    rivals = [meter for meter in whole if not meter.refuted and meter.coverage >= _ENOUGH_COVERAGE]
     while len(rivals) > 1:
         lead = best(rivals)
         others = [meter for meter in rivals if meter is not lead]
@@ -64,16 +56,15 @@ def _compare_whole(verdict: Verdict, spec: DeviceSpec) -> None:
         )
         if other.energy_j - lead.energy_j > allowed_j + _losses_j(other, lead):
             # Meters miss things far more often than they make them up.
-            verdict.sound.remove(lead)
-            verdict.disputed_j[other] = other.energy_j - lead.energy_j
+            lead.refuted, other.disputed_j = True, other.energy_j - lead.energy_j
             message = f"{both} The lower one is not counted: it may lack an outlet or a supply."
-            verdict.findings.append(Finding("meters_disagree", "warning", message, spec.name))
+            yield Finding("meters_disagree", "warning", message, spec.name)
             rivals = others
             continue
         if lead.energy_j - other.energy_j > allowed_j + _losses_j(lead, other):
-            verdict.disputed_j[lead] = lead.energy_j - other.energy_j
+            lead.disputed_j = lead.energy_j - other.energy_j
             message = f"{both} The higher one is counted; check that it feeds nothing else."
-            verdict.findings.append(Finding("meters_disagree", "warning", message, spec.name))
+            yield Finding("meters_disagree", "warning", message, spec.name)
         return
 
 
@@ -83,7 +74,7 @@ def _losses_j(outer: Meter, inner: Meter) -> float:
     return (1 - _LEAST_EFFICIENCY) * outer.energy_j * between
 
 
-def _compare_views(verdict: Verdict, meter: Meter, spec: DeviceSpec) -> None:
+def _compare_views(meter: Meter, spec: DeviceSpec) -> Iterator[Finding]:
     for feed in meter.feeds:
         if feed.rival is None:
             continue
@@ -91,7 +82,7 @@ def _compare_views(verdict: Verdict, meter: Meter, spec: DeviceSpec) -> None:
         apart_j = abs(counter.integral.amount - power.integral.amount)
         allowed_j = COUNTER_DOUBTED * power.integral.amount
         if apart_j > allowed_j and apart_j > allowed_j + counter.doubt.total + power.doubt.total:
-            verdict.disputed_j[meter] = verdict.disputed_j.get(meter, 0.0) + apart_j
+            meter.disputed_j += apart_j
             outcome = (
                 "The counter is not used: it may be broken, or enclose something else."
                 if feed.overruled
@@ -102,4 +93,4 @@ def _compare_views(verdict: Verdict, meter: Meter, spec: DeviceSpec) -> None:
                 f" {counter.integral.amount:,.0f} J, but its own power adds up to"
                 f" {power.integral.amount:,.0f} J. {outcome}"
             )
-            verdict.findings.append(Finding("counter_mismatch", "warning", message, spec.name))
+            yield Finding("counter_mismatch", "warning", message, spec.name)

@@ -161,7 +161,7 @@ def of_meters(account: Account, meters: Iterable[Meter]) -> Budget:
             groups["meter", (device.role, meter.channel.boundary if meter.part else None)] += gain_j
         budget.bases.add(basis)
         terms_j["gaps"] += joules * (1 - 1 / meter.scale)
-        terms_j["disagreement"] += share * account.disputed_j.get(meter, 0.0)
+        terms_j["disagreement"] += share * meter.disputed_j
         weight = share * gain * meter.scale
         for feed in meter.feeds:
             doubt, off_s = feed.doubt, bound_s

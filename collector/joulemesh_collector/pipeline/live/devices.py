@@ -92,8 +92,7 @@ class Devices:
         for root, family in self._by_root.items():
             if (front := fronts.of(family.members)) is None:
                 continue
-            same = family.front is not None and family.front.shape == front.shape
-            if not same:
+            if family.front is None or family.front.shape != front.shape:
                 family.renew_s = -np.inf
             if front.ready_s > family.counted_s and not self._follow(family, front.ready_s):
                 self._ask(query, root, family, front.ready_s)

@@ -137,7 +137,8 @@ class Ledger:
             if end_s < self._retry_s or not (spare.left or behind_s >= 2 * PAGE_S):
                 break
             with spare:
-                if self._add_page(query, run, self._settled, self._settled_s, known_s):
+                if (page := self._page(query, run, self._settled_s, known_s)) is not None:
+                    add(self._settled, page)
                     self._settled_s, self._tail = self._settled_s + PAGE_S, None
                     if behind_s < 2 * PAGE_S:
                         self._followed(query, run, front, end_s)
@@ -169,20 +170,18 @@ class Ledger:
     def catch_up(self, query: Query, run: Run, end_s: float) -> bool:
         """Adds up a page that is owed. False if that has to wait."""
         start_s, stop_s = self.owed[-1]
-        page = Sums(float)
-        if not self._add_page(query, run, page, start_s, end_s):
+        if (page := self._page(query, run, start_s, end_s)) is None:
             return False
         add(self._earlier, page)
         add(self.so_far, page)
         self.owed[-1:] = [(start_s + PAGE_S, stop_s)] if start_s + 1.5 * PAGE_S < stop_s else []
         return True
 
-    def _add_page(self, query: Query, run: Run, into: Sums, start_s: float, known_s: float) -> bool:
+    def _page(self, query: Query, run: Run, start_s: float, known_s: float) -> Sums | None:
+        """None while later readings may still change it."""
         end_s = start_s + PAGE_S
         page = self._ask(query, run, (start_s, end_s), min(known_s, end_s + REACH_S))
-        if settled := page.enclosed or known_s >= end_s + REACH_S:
-            add(into, page.sums(end_s)[1])
-        return settled
+        return page.sums(end_s)[1] if page.enclosed or known_s >= end_s + REACH_S else None
 
     def _followed(self, query: Query, run: Run, front: Front | None, end_s: float) -> Stretch:
         tail, shape = self._tail, front and front.shape

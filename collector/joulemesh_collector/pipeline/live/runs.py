@@ -83,11 +83,10 @@ class _Watched:
     def _list_ledgers(self) -> None:
         members, listed = self.marked.run.members(), {}
         for family in families(members):
-            own, old = {name: members[name] for name in family}, self._ledgers.get(family[0])
-            same = old and old.members == own
-            listed[family[0]] = (
-                old if old and same else Ledger(self._agents, own, self.marked.start_s)
-            )
+            own, kept = {name: members[name] for name in family}, self._ledgers.get(family[0])
+            if kept is None or kept.members != own:
+                kept = Ledger(self._agents, own, self.marked.start_s)
+            listed[family[0]] = kept
         self._ledgers = listed
 
     def advance(self, fronts: Fronts, now_s: float, spare: Spare) -> RunState:
