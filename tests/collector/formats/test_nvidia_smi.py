@@ -240,3 +240,10 @@ def test_a_module_counts_only_where_it_is_one_gpus():
 def test_a_refusal_names_its_cause(content, column, said):
     with pytest.raises(InputError, match=said):
         parse(content, column)
+
+
+def test_a_progress_bar_among_the_rows_is_left_out():
+    rows = log("index, power.draw.instant", [(t, 0, 100) for t in range(5)]).split("\n")
+    read = parse("\n".join([*rows[:3], 'loading "model" 10%\rloading "model" 20%', *rows[3:]]))
+    assert read.traces[0].values.tolist() == [100] * 5
+    assert [finding.code for finding in read.findings] == ["log_garbled"]

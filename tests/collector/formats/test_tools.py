@@ -165,7 +165,41 @@ def test_unnamed_hosts_in_one_log_are_not_averaged(tmp_path, head, row):
     as_one = read(tmp_path, logged(sorted(one + other)), table=TableOptions(series="one"))
     assert as_one.end == "2026-01-05T10:02:25.300Z"
     twice_a_second = [(poll // 2, 300 + poll * poll % 23) for poll in range(60)]
-    assert read(tmp_path, logged(twice_a_second)).end == "2026-01-05T10:00:29.000Z"
+    run = read(tmp_path, logged(twice_a_second))
+    assert (run.end, "stamps_repeat" in codes(run)) == ("2026-01-05T10:00:29.000Z", True)
+
+
+def by_the_second(polled):
+    return "".join(f"{START_S + int(t)} Current Power : {watts:.0f} Watts\n" for t, watts in polled)
+
+
+@pytest.mark.parametrize("step_s", [0.5, 0.34])
+@pytest.mark.parametrize("period_s", [0.47, 0.95, 1.06, 2])
+def test_a_periodic_load_that_is_polled_within_the_second_is_one_meters(tmp_path, step_s, period_s):
+    times = [0.1 + poll * step_s for poll in range(200)]
+    content = by_the_second((t, 700 if t % period_s < period_s / 2 else 400) for t in times)
+    assert total_j(tmp_path, content) == pytest.approx(550 * int(times[-1]), rel=0.05)
+
+
+def test_a_few_values_that_alternate_by_chance_are_one_meters(tmp_path):
+    content = by_the_second((n / 2, w) for n, w in enumerate([500, 506, 501, 505, 499, 506]))
+    assert total_j(tmp_path, content) == pytest.approx(2 * 503, rel=1e-3)
+
+
+@pytest.mark.parametrize("lost", [0, 0.03])
+def test_unnamed_hosts_are_refused_though_their_loads_cross_and_rows_are_lost(tmp_path, lost):
+    chance = random.Random(0)
+    loads = [
+        (t, w + chance.gauss(0, 5)) for t in range(300) for w in (500, 300 + t // 40 % 2 * 400)
+    ]
+    with pytest.raises(InputError, match="several hosts"):
+        read(tmp_path, by_the_second(each for each in loads if chance.random() >= lost))
+
+
+def test_a_log_that_was_stamped_by_ts_may_go_on_without(tmp_path):
+    lines = ["timestamp,gpu,socket_power\n", *(f"{START_S + t},0,300\n" for t in range(11))]
+    stamped = [f"{START_S + max(n - 1, 0)} {line}" for n, line in enumerate(lines[:6])]
+    assert total_j(tmp_path, "".join([*stamped, lines[0], *lines[6:]])) == pytest.approx(3000)
 
 
 def test_polls_that_a_pipe_held_back_are_one_meters(tmp_path):

@@ -9,6 +9,7 @@ from joulemesh_collector.model.trace import Floats, Stamps, Trace
 _SECOND_NS = 10**9
 _BUFFERED_NS = 10**6
 _MOST_METERS = 64
+_ODDS = 1000
 
 
 def are_mixed(ns: Stamps, watts: Floats) -> bool:
@@ -26,27 +27,45 @@ def check_one_meter(log: Contents, options: FileOptions, trace: Trace) -> None:
     ns, values, channel = trace.stamps_ns, trace.values, trace.channel
     if len(ns) < 2 or options.table.series == "one":
         return
-    steps = np.diff(ns)
-    together = (steps >= 0) & (steps < _BUFFERED_NS)
-    by_second = np.isin(steps, (0, _SECOND_NS)).mean() > 0.9 and steps.min() == 0 < steps.max()
-    # One meter's polls share a time too, if that is cut to the second or a pipe held them back.
-    if by_second or (together & (steps > 0)).mean() > 0.5:
-        rows_per_time = len(ns) / (len(ns) - np.count_nonzero(together))
-        mixed = 1 < cycle(values[:50_000], closer=2) < rows_per_time + 0.5
-    else:
-        mixed = are_mixed(ns, values)
-    if mixed:
+    if _are_of_hosts(ns, values):
         raise log.error(
             f"has {channel.name} of {channel.device} more than once for the same time. If that is of"
             " several hosts, give each as a file, or begin each line with `HOST: `. If it is of one,"
             " give --series one"
         )
-    if 4 * np.count_nonzero((steps == 0) & (np.diff(values) != 0)) > len(steps):
+    if 4 * np.count_nonzero((ns[1:] == ns[:-1]) & (values[1:] != values[:-1])) >= len(ns):
         message = (
             f"has several readings of {channel.name} with one stamp, which are"
             " averaged. If they are of several hosts, give each host a file of its own."
         )
         log.warn("stamps_repeat", message, channel.device)
+
+
+def _are_of_hosts(ns: Stamps, values: Floats) -> bool:
+    """It takes stamps or values that one meter would not give, whatever its load."""
+    steps, turns = np.diff(ns), _taking_turns(values[:10_000])
+    together = (steps >= 0) & (steps < _BUFFERED_NS)
+    by_second = np.isin(steps, (0, _SECOND_NS)).mean() > 0.9 and steps.min() == 0 < steps.max()
+    # One meter's polls share a time too, if that is cut to the second or a pipe held them back.
+    if by_second or (together & (steps > 0)).mean() > 0.5:
+        return 1 < turns < len(ns) / (len(ns) - int(together.sum())) + 0.5
+    # If its logger also stalls now and then, those polls only seem to come in bursts.
+    cut = 3 * (steps == _SECOND_NS).sum() > (steps > _SECOND_NS).sum()
+    in_bursts = not cut and np.median(burst_sizes(np.sort(ns[:50_000]))) > 1
+    return bool(turns > 1 or in_bursts or steps.min() < 0) and are_mixed(ns, values)
+
+
+def _taking_turns(values: Floats) -> int:
+    """How many meters the values alone show, each with its own place in every poll."""
+    if (count := _cycle(values, closer=2)) == 1:
+        return 1
+    # A few values come back by chance, above all in whole watts. Each one makes that less likely.
+    move, repeats = _change(values, 1), len(values) - count
+    if repeats * np.log(move / (_change(values, count) + 2 / repeats)) < np.log(_ODDS):
+        return 1
+    # A periodic load drifts against its logger, so its values come back in other places too.
+    others = (lag for lag in range(1, min(64 * count, len(values) // 3 + 1)) if lag % count)
+    return 1 if any(_change(values, lag) < 0.4 * move for lag in others) else count
 
 
 def in_order(ns: Stamps, values: Floats) -> tuple[Stamps, Floats, bool]:
@@ -85,13 +104,13 @@ def several(stamps_ns: Stamps, values: Floats) -> int:
     count = _rows_per_poll(sizes, whole) if len(sizes) > 2 or not steps.all() else 1
     if count > 1 and not is_one_curve(values, count, ends):
         return count
-    if (lag := cycle(values)) > 1:
+    if (lag := _cycle(values)) > 1:
         uneven = np.mean(np.abs(steps - np.median(steps)) >= 0.2 * np.median(steps)) > 0.3
         drift, move = np.median(np.abs(values[lag:] - values[:-lag])), np.median(moves)
         # No real load jumps about, or swings far, at every row and in step with its logger.
         jumps = _change(values, 2) < 1.4 * moves.mean() and drift < move / 3
         swings = jumps or (move > values.mean() / 4 and drift < move / 10)
-        if (steps == 0).mean() > 0.2 or cycle(steps / 1) == lag or (uneven and drift < move / 10):
+        if (steps == 0).mean() > 0.2 or _cycle(steps / 1) == lag or (uneven and drift < move / 10):
             return lag
         if swings and drift > 0 and len(values) > 10 * lag:
             return lag
@@ -116,7 +135,7 @@ def _rows_per_poll(sizes: Stamps, whole: bool) -> int:
     return 1 if slow else count
 
 
-def cycle(values: Floats, closer: int = 3) -> int:
+def _cycle(values: Floats, closer: int = 3) -> int:
     """After how many rows the values come back, if they are then that many times `closer`."""
     changes = [_change(values, lag) for lag in range(1, min(16, len(values) // closer) + 1)]
     return next((lag for lag, each in enumerate(changes, 1) if each < changes[0] / closer), 1)

@@ -42,14 +42,14 @@ class Readings:
     """All of them carry the mark of a ranging run."""
     cut: bool
 
-    def placed_at(self, stamps_ns: Stamps, device: str, source: Path | str) -> PowerFile:
+    def placed_at(self, stamps_ns: Stamps, device: str, source: Path | str) -> Contents:
         log = Contents(source, device)
         wall = channel(device, "power", boundary="wall", meter="ptdaemon")
         advice = "They are left out; check the analyzer's range and wiring."
         log.add_positive(wall, stamps_ns, self.watts, advice)
         if self.cut:
             log.warn("log_cut", "ends within a line, which is left out. Check that it is whole.")
-        return log.power_file(zoneless=not self.zoned)
+        return log
 
 
 def recognizes(head: str) -> bool:
@@ -57,13 +57,13 @@ def recognizes(head: str) -> bool:
 
 
 def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
-    log = readings(content, path, options.date_order)
+    read = readings(content, path, options.date_order)
     zone = options.zone_of(options.device)
-    placed = log.clock_ns if log.zoned else stamps.placed(log.clock_ns, zone, path)
-    file = log.placed_at(placed, options.device, path)
-    for trace in file.traces:
-        polls.check_one_meter(Contents(path), options, trace)
-    return file
+    placed = read.clock_ns if read.zoned else stamps.placed(read.clock_ns, zone, path)
+    log = read.placed_at(placed, options.device, path)
+    for trace in log.traces:
+        polls.check_one_meter(log, options, trace)
+    return log.power_file(zoneless=not read.zoned)
 
 
 def readings(
@@ -106,7 +106,7 @@ def _rows(content: str, separator: str, path: Path) -> Iterator[tuple[int, list[
     for number, line in enumerate(text.lines(content), 1):
         if not _READING.match(line):
             continue
-        row = tokens.cells(line[:4096].replace("\r", ""), separator)
+        row = tokens.cells(line[:4096], separator)
         # Only a separator after the watts shows that all their digits are there.
         if number == last and len(row) < 5:
             yield number, []

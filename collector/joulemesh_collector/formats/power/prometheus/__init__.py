@@ -79,6 +79,8 @@ def power_file(log: Contents, metrics: list[Metric], device: str) -> PowerFile:
             " has its unit, such as _watts or _joules_total"
         )
     _check_matched(log, exporters)
+    # The order of findings is part of an imported run's id.
+    log.findings.sort(key=lambda finding: finding.code == "query_warning")
     log.findings += findings
     return log.power_file()
 

@@ -70,7 +70,7 @@ def cells(line: str, separator: str) -> list[str]:
         # amd-smi writes lists without quotes.
         parts = (_LIST.sub("", line) if "[" in line else line).split(separator)
     else:
-        short = line[: csv.field_size_limit()]
+        short = line[: csv.field_size_limit()].replace("\r", "")
         parts = next(csv.reader([short], delimiter=separator, skipinitialspace=True))
     return [part.strip() for part in parts]
 
@@ -188,7 +188,7 @@ class Layout:
                 # A logger that was killed leaves half a row before its successor's header.
                 if prefix(before)[2]:
                     between(number, before)
-                header = replace(header)
+                header = replace(header, prefixed=header.prefixed and bool(before))
             elif found := self.header(line):
                 header = found
                 time, host = header.time, header.find(self.hosts)
