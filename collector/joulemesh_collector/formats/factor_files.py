@@ -10,7 +10,7 @@ import msgspec
 import numpy as np
 
 from joulemesh_collector.formats import factor_times, text
-from joulemesh_collector.formats.power.table import csv_file, headings, numbers
+from joulemesh_collector.formats.power.table import csv_file, headings, numbers, times
 from joulemesh_collector.formats.power.table.grid import Cells, Grid, listed
 from joulemesh_collector.formats.power.table.headings import vocabulary, words
 from joulemesh_collector.formats.power_file import FileOptions, TableOptions
@@ -35,8 +35,6 @@ _PER = re.compile(
 )
 _RATIO = re.compile(r"([^\W_]+|[$€£¥¢]) ?/")
 _KWH = {"": 1e-3, "k": 1.0, "m": 1e3, "g": 1e6}
-_FIRST_SERIAL_DAY = 36_526
-"""The year 2000, as spreadsheets count days."""
 
 
 def read(named: FactorFile, key: Key, currency: str | None = None) -> FactorFile:
@@ -111,7 +109,7 @@ def _amounts(grid: Grid) -> list[int]:
     """The columns of numbers that are no times. A "Day-ahead price" only sounds like one."""
 
     def is_amount(cell: str, timely: bool) -> bool:
-        most = _FIRST_SERIAL_DAY if timely else 1e9
+        most = times.SERIAL_2000 if timely else 1e9
         return numbers.is_number(cell) and any(
             abs(numbers.value(cell, mark)) < most for mark in ".,"
         )

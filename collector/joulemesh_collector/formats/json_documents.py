@@ -26,8 +26,10 @@ def read(path: Path) -> list[Document]:
     while found := _NEXT.match(content, at) or _OPENING.search(content, at):
         try:
             document, at = decoder.raw_decode(content, found.end())
+            # JSON can spell half of a surrogate pair, which no output can encode.
             if _SURROGATE.search(content, found.end(), at):
-                document = _whole_characters(document)
+                whole = json.dumps(document, ensure_ascii=False).encode(errors="replace")
+                document = json.loads(whole)
         except (ValueError, RecursionError) as error:
             line = getattr(error, "lineno", None) or content.count("\n", 0, found.end()) + 1
             raise InputError(
@@ -36,12 +38,6 @@ def read(path: Path) -> list[Document]:
             ) from None
         documents.append(document)
     return documents
-
-
-def _whole_characters(document: Document) -> Document:
-    """JSON can spell half of a surrogate pair, which no output can encode."""
-    mended: Document = json.loads(json.dumps(document, ensure_ascii=False).encode(errors="replace"))
-    return mended
 
 
 def last(path: Path) -> Document:

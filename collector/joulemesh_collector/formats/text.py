@@ -5,7 +5,6 @@ import io
 import os
 import re
 import zlib
-from array import array
 from collections.abc import Callable, Iterator
 from functools import partial
 from itertools import chain
@@ -26,14 +25,25 @@ _SAMPLE_BYTES = 32 << 20
 """Of a gzip file, after which its whole size is foretold."""
 
 
-def read_text(path: Path) -> str:
-    """The whole file, with "\\n" for every line end."""
-    return _text(path, -1)
+def read_text(path: Path, size: int = -1) -> str:
+    """The file, or its first `size` bytes after decompression, with "\\n" for every line end."""
+    import chardet  # Slow to load, and `joulemesh run` may never need it.
+
+    data = _bytes(path, size)
+    # What is no text at all, such as a workbook, has no encoding.
+    encoding = chardet.detect(data, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
+    text = data.decode(encoding, "replace")
+    del data  # Or a large file would be held three times below.
+    if not text or (size < 0 and text.isspace()):
+        raise InputError(f"{path} is empty; copy it again, or check what wrote it")
+    if "\r" in text:
+        # A lone CR among LFs is a progress bar's, and editors don't count it as a line.
+        text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
+    return text
 
 
 def read_head(path: Path, size: int = HEAD_BYTES) -> str:
-    """As `read_text`, but only the first `size` bytes, counted after decompression."""
-    return _text(path, size)
+    return read_text(path, size)
 
 
 def ascii_head(path: Path) -> str:
@@ -57,32 +67,6 @@ def lines(content: str) -> Iterator[str]:
     return chain.from_iterable(piece.split("\n") for piece in pieces(content))
 
 
-class Packed:
-    """A list of short texts, each of which takes 8 bytes beyond its own where a str takes 57."""
-
-    def __init__(self) -> None:
-        self._bytes, self._starts = bytearray(), array("q")
-
-    def __len__(self) -> int:
-        return len(self._starts)
-
-    def __getitem__(self, index: int) -> str:
-        end = self._starts[index + 1] if 0 <= index < len(self._starts) - 1 else None
-        return self._bytes[self._starts[index] : end].decode()
-
-    def __iter__(self) -> Iterator[str]:
-        return map(self.__getitem__, range(len(self)))
-
-    def append(self, text: str) -> None:
-        self._starts.append(len(self._bytes))
-        self._bytes += text.encode()
-
-    def fill_last(self, text: str) -> None:
-        """Sets the last one, if it is still empty."""
-        if self._starts[-1] == len(self._bytes):
-            self._bytes += text.encode()
-
-
 def plain_name(path: Path) -> str:
     """The file's name as it was before compression."""
     return path.stem if path.suffix.lower() == ".gz" else path.name
@@ -92,23 +76,12 @@ def stem(path: Path) -> str:
     return Path(plain_name(path)).stem
 
 
-def _text(path: Path, size: int) -> str:
-    text = _decoded(_bytes(path, size))
-    if not text or (size < 0 and text.isspace()):
-        raise InputError(f"{path} is empty; copy it again, or check what wrote it")
-    if "\r" in text:
-        # A lone CR among LFs is a progress bar's, and editors don't count it as a line.
-        text = text.replace("\r\n", "\n") if "\n" in text else text.replace("\r", "\n")
-    return text
-
-
 def _bytes(path: Path, size: int) -> bytes:
     try:
         with path.open("rb") as file:
             if not file.peek(2).startswith(_GZIP_MAGIC):
-                if size < 0 and os.fstat(file.fileno()).st_size > limits.FILE_BYTES:
-                    raise _too_large(path)
-                return file.read(size) if size >= 0 else _whole(path, file, lambda size: size)
+                final_size = partial(max, os.fstat(file.fileno()).st_size)
+                return file.read(size) if size >= 0 else _whole(path, file, final_size)
             with gzip.GzipFile(fileobj=file) as unpacked:
                 if size >= 0:
                     return unpacked.read(size)
@@ -143,7 +116,10 @@ def _whole(path: Path, file: io.BufferedIOBase, final_size: Callable[[int], floa
     data, line_length, opening = io.BytesIO(), 0, b""
     while piece := file.read(_PIECE_BYTES):
         if final_size(data.tell() + len(piece)) > limits.FILE_BYTES:
-            raise _too_large(path)
+            raise InputError(
+                f"{path} holds more than {limits.FILE_BYTES / 2**30:g} GiB; cut out the part around"
+                " the run"
+            )
         data.write(piece)
         ends = [at for at in (piece.find(b"\n"), piece.find(b"\r")) if at >= 0]
         line_length += min(ends, default=len(piece))
@@ -157,17 +133,3 @@ def _whole(path: Path, file: io.BufferedIOBase, final_size: Callable[[int], floa
             start = max(piece.rfind(b"\n"), piece.rfind(b"\r")) + 1
             line_length, opening = len(piece) - start, piece[start : start + _OPENING_BYTES]
     return data.getvalue()
-
-
-def _too_large(path: Path) -> InputError:
-    return InputError(
-        f"{path} holds more than {limits.FILE_BYTES / 2**30:g} GiB; cut out the part around the run"
-    )
-
-
-def _decoded(data: bytes) -> str:
-    import chardet  # Slow to load, and `joulemesh run` may never need it.
-
-    # What is no text at all, such as a workbook, has no encoding.
-    encoding = chardet.detect(data, include_encodings=_ENCODINGS)["encoding"] or "utf-8"
-    return data.decode(encoding, "replace")

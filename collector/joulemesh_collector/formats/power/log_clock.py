@@ -2,6 +2,7 @@
 
 import functools
 from array import array
+from collections.abc import Sequence
 from datetime import tzinfo
 from pathlib import Path
 
@@ -17,7 +18,7 @@ from joulemesh_proto.errors import InputError
 
 _OF_UNIX, _ELAPSED, _TIME_OF_DAY = "unix", "elapsed", ""
 
-Places = NDArray[np.intc] | list[int]
+Places = NDArray[np.intc] | Sequence[int]
 _Day = tuple[str, bool, str, int]
 """A date, whether its times have an offset, and else its zone's name with the hour."""
 
@@ -92,6 +93,7 @@ class LogClock:
 
     def as_read(self, places: Places, zone: tzinfo | None) -> tuple[Stamps, NDArray[np.bool_]]:
         """Those stamps, and which are a wall clock's. `zone` only tells what a zone's name means."""
+        places = np.asarray(places, np.intc)
         ns = np.frombuffer(self._ns, np.int64)[places]
         written = {date for date, *_ in self._days}
         if self.undated:

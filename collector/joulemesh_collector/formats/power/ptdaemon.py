@@ -2,7 +2,6 @@
 
 import re
 from array import array
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -77,10 +76,18 @@ def readings(
     order = told or _order_near(first[2].strip(' "'), near_ns)
     clock = LogClock(path, FileOptions("", date_order=order))
     places, watts, ranging, cut = array("i"), array("d"), True, False
-    for number, row in _rows(content, first[1], path):
-        if not row:
-            cut = True
+    last = content.count("\n") + 1
+    for number, line in enumerate(text.lines(content), 1):
+        if not _READING.match(line):
             continue
+        row = tokens.cells(line[:4096], first[1])
+        # Only a separator after the watts shows that all their digits are there.
+        if cut := number == last and len(row) < 5:
+            break
+        if len(row) < 4 or row[2].lower() != "watts" or "".join(row[4:5]).isdecimal():
+            raise InputError(
+                f"{path}, line {number}: not of the form Time,...,Watts,...; mend or remove it"
+            )
         if (place := clock.add(row[1], needs_date=True)) is None:
             raise InputError(f"{path}, line {number}: {row[1]!r} is no time; mend or remove it")
         places.append(place)
@@ -88,34 +95,11 @@ def readings(
         ranging &= len(row) > 11 and row[11].endswith("_ranging")
     if not places:
         raise InputError(f"{path} is cut off within its first reading; copy it again")
-    clock_ns, wall = clock.as_read(np.frombuffer(places, np.intc), None)
+    clock_ns, wall = clock.as_read(places, None)
     if wall.any() != wall.all():
         raise InputError(f"{path} has times both with and without a zone; write them one way")
-    return Readings(
-        clock_ns=clock_ns,
-        watts=np.where(np.abs(watts) <= _MOST_WATTS, watts, np.nan),
-        zoned=not wall.any(),
-        ranging=ranging,
-        cut=cut,
-    )
-
-
-def _rows(content: str, separator: str, path: Path) -> Iterator[tuple[int, list[str]]]:
-    """The line number and the cells of each reading; no cells for a last one that is cut off."""
-    last = content.count("\n") + 1
-    for number, line in enumerate(text.lines(content), 1):
-        if not _READING.match(line):
-            continue
-        row = tokens.cells(line[:4096], separator)
-        # Only a separator after the watts shows that all their digits are there.
-        if number == last and len(row) < 5:
-            yield number, []
-        elif len(row) < 4 or row[2].lower() != "watts" or "".join(row[4:5]).isdecimal():
-            raise InputError(
-                f"{path}, line {number}: not of the form Time,...,Watts,...; mend or remove it"
-            )
-        else:
-            yield number, row
+    plausible = np.where(np.abs(watts) <= _MOST_WATTS, watts, np.nan)
+    return Readings(clock_ns, plausible, zoned=not wall.any(), ranging=ranging, cut=cut)
 
 
 def _watts(cell: str, path: Path, number: int) -> float:

@@ -1,5 +1,6 @@
 """A logged loop of `ipmitool dcmi power reading` or ipmi-dcmi, as whole devices' power."""
 
+from array import array
 from collections.abc import Callable, Iterable
 from pathlib import Path
 
@@ -98,7 +99,7 @@ class _Log(Contents):
 
     def _time_of(self, readings: Readings, dated: Timed | None) -> Callable[[int], str]:
         """A reading's own time, or else that of the `date` line that was written for it."""
-        if dated is None or 2 * sum(map(bool, readings.times)) > len(readings.lines):
+        if dated is None or 2 * readings.times.filled > len(readings.lines):
             return readings.times.__getitem__
         nearest = of_dated_lines(readings.lines, dated.lines)
         shared = np.flatnonzero((nearest < 0) & (np.r_[-1, nearest[:-1]] >= 0))
@@ -142,14 +143,12 @@ class _Log(Contents):
         return timed, stamps_ns
 
     def _placed(self, device: str, texts: Iterable[str], *, by_locale: bool = False) -> Stamps:
-        clock = LogClock(self._path, self._options, by_locale=by_locale)
-
-        def place(text: str) -> int:
-            if (found := clock.add(text)) is None:
+        clock, places = LogClock(self._path, self._options, by_locale=by_locale), array("i")
+        for text in texts:
+            if (place := clock.add(text)) is None:
                 raise self.error(f"has the time {text!r}, which is no date; mend it")
-            return found
-
-        stamps_ns = clock.unix_ns(np.fromiter(map(place, texts), np.intc), device)
+            places.append(place)
+        stamps_ns = clock.unix_ns(places, device)
         self.zoneless |= clock.zoneless
         return stamps_ns
 

@@ -29,12 +29,35 @@ _GROUP = re.compile(r"([\w.,\[\]-]+)(?: \(\d+\))?")
 _TRIM = " \t\ufeff=#*-[]|,;:\"'"
 
 
+class Packed:
+    """A list of short texts, each of which takes 8 bytes beyond its own where a str takes 57."""
+
+    def __init__(self) -> None:
+        self._bytes, self._edges = bytearray(), array("q", [0])
+        self.filled = 0
+        """How many are not empty."""
+
+    def __getitem__(self, index: int) -> str:
+        return self._bytes[self._edges[index] : self._edges[index + 1]].decode()
+
+    def append(self, text: str) -> None:
+        self._bytes += text.encode()
+        self._edges.append(len(self._bytes))
+        self.filled += bool(text)
+
+    def fill_last(self, text: str) -> None:
+        """Sets the last one, if it is still empty."""
+        if self._edges[-2] == len(self._bytes):
+            self._edges.pop()
+            self.append(text)
+
+
 @dataclass
 class Timed:
     """Lines, each with a time as written, in columns: a log may have millions."""
 
     lines: "array[int]" = field(default_factory=lambda: array("i"))
-    times: text.Packed = field(default_factory=text.Packed)
+    times: Packed = field(default_factory=Packed)
 
     def add(self, number: int, time: str) -> None:
         self.lines.append(number)
@@ -46,7 +69,7 @@ class Readings(Timed):
     """Their times are those before them on their own lines, if any."""
 
     watts: "array[float]" = field(default_factory=lambda: array("d"))
-    clocks: text.Packed = field(default_factory=text.Packed)
+    clocks: Packed = field(default_factory=Packed)
     """The BMC's times."""
     deactivated: bytearray = field(default_factory=bytearray)
 

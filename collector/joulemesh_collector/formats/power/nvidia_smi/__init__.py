@@ -127,16 +127,17 @@ class _Log(Contents):
 
     def _draw_kind(self, gpu: Gpu, watts: dict[str, Floats]) -> Kind:
         others = {kind: watts[view] for view, kind in _KINDS.items() if view in watts}
-        kind, evidence = power_draw.kind_of(gpu.stamps_ns, watts[_DRAW], others, gpu.facts)
-        if evidence != "file":
-            taken = "instantaneous" if kind == "instant" else "a 1 s mean"
-            reason = "its readings suggest" if evidence == "readings" else "on GPUs after the A100"
-            message = (
-                f"does not tell the GPU's generation, so power.draw is taken to be {taken}, as"
-                f" {reason}. Add name or power.draw.instant to the query."
-            )
-            self.note("power_kind_assumed", "warning" if evidence == "none" else "info", message)
-        return kind
+        if kind := power_draw.by_columns(watts[_DRAW], others) or power_draw.by_model(gpu.facts):
+            return kind
+        kind = power_draw.by_readings(gpu.stamps_ns, watts[_DRAW])
+        taken = "instantaneous" if kind == "instant" else "a 1 s mean"
+        reason = "its readings suggest" if kind else "on GPUs after the A100"
+        message = (
+            f"does not tell the GPU's generation, so power.draw is taken to be {taken}, as"
+            f" {reason}. Add name or power.draw.instant to the query."
+        )
+        self.note("power_kind_assumed", "info" if kind else "warning", message)
+        return kind or "mean"
 
     def _check_rows(self, gpus: list[Gpu]) -> None:
         table = self._table

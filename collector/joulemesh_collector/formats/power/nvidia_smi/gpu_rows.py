@@ -43,26 +43,26 @@ def identity(table: Table) -> str | None:
 def split(table: Table, power: str, path: Path, options: FileOptions) -> list[Gpu]:
     """`power` is the column with the most readings."""
     every, field = np.arange(len(table.stamps_ns), dtype=np.int32), identity(table)
-    hosts = _by(table, "hostname", every) if "hostname" in table.columns else {}
-    if len(hosts) < 2:
-        hosts = {options.device: every}
+    several = len(table.said("hostname", every)) > 1
+    hosts = _by(table, "hostname", every) if several else {options.device: every}
     gpus: list[Gpu] = []
     for host, rows in hosts.items():
         groups = (
             list(_by(table, field, rows).values()) if field else _by_position(table, power, rows)
         )
         facts = [_facts(table, each) for each in groups]
-        if not groups or (not field and None in facts):
+        # The rows of one GPU are of one model.
+        if not groups or (not field and any(len(table.said("name", own)) > 1 for own in groups)):
             raise InputError(
                 f"{path} seems to hold several GPUs, and no column tells them apart; add an index"
                 f" column, or log with `{QUERY}`"
             )
-        indices = [int(i) for each in facts if (i := (each or {}).get("index", "")).isdecimal()]
+        indices = [int(i) for each in facts if (i := each.get("index", "")).isdecimal()]
         numbers = indices if len(set(indices)) == len(groups) else range(len(groups))
         for number, own, said in sorted(zip(numbers, groups, facts, strict=True)):
             stamps_ns, wall = table.stamps_ns[own], table.wall[own]
             stamps_ns[wall] = stamps.placed(stamps_ns[wall], options.zone_of(host), path)
-            gpus.append(Gpu(host, number, own, stamps_ns, said or {}))
+            gpus.append(Gpu(host, number, own, stamps_ns, said))
             # Every host has a GPU 0, so the rows of one index may still be of several.
             unsure = "uuid" not in gpus[-1].facts and options.table.series != "one"
             if unsure and polls.are_mixed(stamps_ns, table.watts(power, own)):
@@ -80,12 +80,8 @@ def _by(table: Table, field: str, rows: Rows) -> dict[str, Rows]:
     return {column.texts[c]: rows[codes == c] for c in np.unique(codes) if column.texts[c]}
 
 
-def _facts(table: Table, rows: Rows) -> dict[str, str] | None:
-    """None if nothing names the GPU, and the rows are of several models."""
-    fields = table.columns.keys() & {"index", "uuid", "name", "compute_cap"}
-    said = {field: table.columns[field].said(rows) for field in fields}
-    if len(said.get("name", ())) > 1 and not identity(table):
-        return None
+def _facts(table: Table, rows: Rows) -> dict[str, str]:
+    said = {field: table.said(field, rows) for field in ("index", "uuid", "name", "compute_cap")}
     return {field: texts.pop() for field, texts in said.items() if len(texts) == 1}
 
 

@@ -2,14 +2,11 @@
 
 import re
 from collections.abc import Mapping
-from typing import Literal
 
 import numpy as np
 
 from joulemesh_collector.model.trace import Floats, Stamps
 from joulemesh_proto.channels import Kind
-
-Evidence = Literal["file", "readings", "none"]
 
 # It is instantaneous up to GA100, and a mean on every later chip.
 _OLDER = re.compile(
@@ -22,17 +19,7 @@ _NEWER = re.compile(
 _QUARTER_S_NS = 250_000_000
 
 
-def kind_of(
-    stamps_ns: Stamps, draw: Floats, others: Mapping[Kind, Floats], facts: Mapping[str, str]
-) -> tuple[Kind, Evidence]:
-    if kind := _by_columns(draw, others) or _by_generation(facts):
-        return kind, "file"
-    if kind := _by_readings(stamps_ns, draw):
-        return kind, "readings"
-    return "mean", "none"
-
-
-def _by_columns(draw: Floats, others: Mapping[Kind, Floats]) -> Kind | None:
+def by_columns(draw: Floats, others: Mapping[Kind, Floats]) -> Kind | None:
     # The fields of one row are read one after the other, so a refresh can fall between them.
     equal = {
         kind: float(np.mean(draw[both] == other[both])) > 0.7
@@ -45,7 +32,7 @@ def _by_columns(draw: Floats, others: Mapping[Kind, Floats]) -> Kind | None:
     return same[0] if len(same) == 1 else None
 
 
-def _by_generation(facts: Mapping[str, str]) -> Kind | None:
+def by_model(facts: Mapping[str, str]) -> Kind | None:
     if capability := re.fullmatch(r"\d+\.\d", facts.get("compute_cap", "")):
         return "instant" if float(capability[0]) <= 8.0 else "mean"
     if _OLDER.search(name := facts.get("name", "")):
@@ -53,7 +40,7 @@ def _by_generation(facts: Mapping[str, str]) -> Kind | None:
     return "mean" if _NEWER.search(name) else None
 
 
-def _by_readings(stamps_ns: Stamps, draw: Floats) -> Kind | None:
+def by_readings(stamps_ns: Stamps, draw: Floats) -> Kind | None:
     """In a quarter of a second, a 1 s mean makes at most a third of any step."""
     order = np.argsort(stamps_ns[:200_000], kind="stable")
     order = order[np.isfinite(draw[order])]

@@ -58,9 +58,6 @@ class Column:
     texts: list[str]
     """For each code. That of a cell that holds no value, such as [N/A], is empty."""
 
-    def said(self, rows: Rows) -> set[str]:
-        return {self.texts[code] for code in np.unique(self.codes[rows])} - {""}
-
     def numbers(self, convert: Callable[[str], float], rows: Rows) -> Floats:
         return np.array(list(map(convert, self.texts)))[self.codes[rows]]
 
@@ -75,6 +72,10 @@ class Table:
     """The numbers of the lines that are no row."""
     cut: bool
 
+    def said(self, field: str, rows: Rows) -> set[str]:
+        column = self.columns.get(field)
+        return {column.texts[c] for c in np.unique(column.codes[rows])} - {""} if column else set()
+
     def watts(self, field: str, rows: Rows) -> Floats:
         """NaN where there is no reading."""
         return self.columns[field].numbers(_watts, rows)
@@ -85,13 +86,9 @@ class Table:
 
 def is_log(line: str) -> bool:
     """A header with another name for its times is a script's own, and that of a plain table."""
-    fields = _header(line)[0] if is_header(line) else []
+    fields = _header(line)[0]
     timed = any(headings.words(field) & headings.TIME for field in fields)
     return bool(fields) and ("timestamp" in fields or not timed)
-
-
-def is_header(line: str) -> bool:
-    return bool(_HEADER.search(line)) and any(map(POWER_FIELD.fullmatch, _header(line)[0]))
 
 
 def field_name(cell: str) -> str:
@@ -133,12 +130,14 @@ def read(path: Path, content: str, options: FileOptions) -> Table:
         made[field] = Column(np.frombuffer(codes, np.uint32), texts)
     cut = last in garbled[-1:]
     lines = garbled.tolist()[: -1 if cut else None]
-    return Table(*clock.as_read(np.frombuffer(places, np.intc), options.zone), made, lines, cut)
+    return Table(*clock.as_read(places, options.zone), made, lines, cut)
 
 
 def _header(line: str) -> tuple[list[str], str]:
+    """Its fields, or none unless one is of power; and its separator."""
     separator = max(",;\t|", key=line.count)
-    return [field_name(cell) for cell in tokens.cells(line, separator)], separator
+    fields = list(map(field_name, tokens.cells(line, separator))) if _HEADER.search(line) else []
+    return fields if any(map(POWER_FIELD.fullmatch, fields)) else [], separator
 
 
 def _rows(path: Path, content: str, last: int) -> Iterator[tuple[_Kept, int, str, list[str]]]:
@@ -151,7 +150,7 @@ def _rows(path: Path, content: str, last: int) -> Iterator[tuple[_Kept, int, str
             # A logger that was killed leaves half a row before its successor's header.
             if line.removesuffix(header).strip("\ufeff "):
                 yield kept, number, line, []
-        elif "draw" in line.lower() and is_header(line):
+        elif "draw" in line.lower() and _header(line)[0]:
             header, (fields, separator) = line, _header(line)
             kept = {field: i for i, field in enumerate(fields) if _KEPT.fullmatch(field)}
             width, previous = len(fields), []

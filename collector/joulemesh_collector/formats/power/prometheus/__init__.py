@@ -163,12 +163,10 @@ def _check_matched(log: Contents, exporters: dict[str, frozenset[str]]) -> None:
 def _note_stale(log: Contents, metrics: list[Metric]) -> None:
     """query_range answers on one grid, and fills it with the last sample for up to 5 minutes."""
     metrics = [metric for metric in metrics if exporter(metric) is not None]
-    if not metrics:
-        return
-    steps = np.diff(np.unique(np.concatenate([metric.stamps_ns for metric in metrics])))
     step = min((np.diff(m.stamps_ns).min() for m in metrics if len(m.values) > 1), default=0)
     still = ((m.values[2:] == m.values[1:-1]) & (m.values[2:] == m.values[:-2]) for m in metrics)
-    if step and not (steps % step).any() and any(each.any() for each in still):
+    off_grid = ((m.stamps_ns - metrics[0].stamps_ns[0]) % step for m in metrics)
+    if step and not any(map(np.any, off_grid)) and any(map(np.any, still)):
         message = (
             f"has values that repeat on an exact grid of {step / 1e9:g} s. If it is from query_range,"
             " which repeats the last sample for up to 5 minutes, gaps may pass as readings;"

@@ -23,7 +23,7 @@ _SUMMARY = headings.TOTAL | vocabulary("average avg mean min max minimum maximum
 _REMARK, _LOST, _OTHER_HEADER = 1, 2, 3
 _DAY_S = 86_400
 # Spreadsheets count days from the end of 1899. These are 1970, 2000 and 2100.
-_SERIAL_1970, _SERIAL_2000, _SERIAL_2100 = 25_569, 36_526, 73_051
+SERIAL_1970, SERIAL_2000, SERIAL_2100 = 25_569, 36_526, 73_051
 
 Scale = Callable[[Floats], Floats]
 Part = Callable[[Cells], Floats]
@@ -136,7 +136,7 @@ def _look(grid: Grid, column: int) -> str | None:
         "date": lambda cell: midnights and (named or not cell.isdecimal()) and _has_date(cell),
         "stamp": lambda cell: dates.clock_ns(dates.split(cell)[1]) and _has_date(cell),
         "clock": lambda cell: ":" in cell and (dates.clock_ns(cell) or _DURATION.fullmatch(cell)),
-        "serial": lambda c: named and not counted and _SERIAL_2000 < _number(c) < _SERIAL_2100,
+        "serial": lambda c: named and not counted and SERIAL_2000 < _number(c) < SERIAL_2100,
         "number": lambda cell: named and numbers.is_number(cell),
     }
     with_digits = sum(any(map(str.isdecimal, cell)) for cell in sample)
@@ -299,5 +299,5 @@ def _serial(grid: Grid, column: int) -> Scale:
 
 
 def _since_1970(days: Floats) -> Floats:
-    dated = (days > _SERIAL_2000) & (days < _SERIAL_2100)
-    return np.where(dated, days - _SERIAL_1970, np.nan) * _DAY_S
+    dated = (days > SERIAL_2000) & (days < SERIAL_2100)
+    return np.where(dated, days - SERIAL_1970, np.nan) * _DAY_S

@@ -88,7 +88,7 @@ def _add(log: Log, series: Series, said: dict[str, str]) -> DeviceSpec:
 
 def _windows(log: Log, phases: dict[str, Series]) -> list[Window]:
     """Each stretch of readings in the performance phase, up to the first reading after it."""
-    stamps_ns = np.concatenate([log.clock.unix_ns(list(s.places), d) for d, s in phases.items()])
+    stamps_ns = np.concatenate([log.clock.unix_ns(s.places, d) for d, s in phases.items()])
     inside = np.concatenate([series.values for series in phases.values()]) > 0
     order = np.argsort(stamps_ns, kind="stable")
     turns = np.flatnonzero(np.diff(inside[order], prepend=False, append=False))

@@ -126,9 +126,8 @@ class Monitor:
         place = {"boundary": "gpu", "part": said.get("uuid", name), "meter": "smi"}
         labels = (("index", gpu), *said.items())
         if factor:
-            log.add(
-                series, log.channel(host, name, labels=labels, **place, quantity=ENERGY), factor
-            )
+            counter = log.channel(host, name, labels=labels, **place, quantity=ENERGY)
+            log.add(series, counter, factor)
             return
         watts = np.frombuffer(series.values)
         if (unknown := watts >= _HIGHEST_W).sum() > (watts < _HIGHEST_W).sum():
@@ -138,10 +137,8 @@ class Monitor:
             )
         watts[unknown] = math.nan
         # Its first column of power is the GPU's own; others are further views of it.
-        seen = any(
-            (t.channel.device, t.channel.name) == (host or log.options.device, f"{name}.power")
-            for t in log.traces
-        )
+        own = host or log.options.device, f"{name}.power"
+        seen = any((trace.channel.device, trace.channel.name) == own for trace in log.traces)
         name += f".power.{tokens.key(column)}" if seen else ".power"
         log.add(series, log.channel(host, name, labels=labels, **place))
 

@@ -119,12 +119,9 @@ def _add(log: Log, host: str, found: dict[Sensor, Series]) -> list[str]:
         )
     supplies = all(map(power_sensors.is_supply_input, chosen))
     boundary = UNSTATED if chosen not in whole else "wall" if supplies else "whole"
-    for position, sensor in enumerate(chosen):
-        feed = (
-            f"{sensor.name} #{position + 1}"
-            if len(chosen) > len({s.name for s in chosen})
-            else sensor.name
-        )
+    alike = len({sensor.name for sensor in chosen}) < len(chosen)
+    for position, sensor in enumerate(chosen, 1):
+        feed = f"{sensor.name} #{position}" if alike else sensor.name
         if len(chosen) == 1:
             # One supply of several may stand by at 0 W, but no machine that answers does.
             watts = np.frombuffer(found[sensor].values)

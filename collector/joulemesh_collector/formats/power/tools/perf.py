@@ -40,9 +40,7 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
         raise log.error(f"is {NAME} with no times; run it with -I 1000, or without -x")
     if not len(log.clock):
         log.clock.add_elapsed(0)
-    events = {f"power/energy-{domain}/": domain for domain, _ in found}
-    domains = {name: events[name] for name in log.wanted(events)}
-    read = [name for name in domains if rapl.counts(domains[name], domains.values())]
+    read = rapl.counted(log, {f"power/energy-{domain}/": domain for domain, _ in found})
     for (domain, socket), rows in found.items():
         sessions, seconds_in, counts = np.frombuffer(rows).reshape(-1, 3).T
         if f"power/energy-{domain}/" not in read or not (counts > 0).any():

@@ -1,6 +1,6 @@
 """RAPL's domains as parts of a node, for the tools that print them."""
 
-from collections.abc import Collection
+from collections.abc import Mapping
 
 from joulemesh_collector.formats.power.tools.log import Log
 from joulemesh_proto.channels import ENERGY, UNSTATED, Channel
@@ -16,8 +16,11 @@ _PARTS = {
 _IN_PACKAGE = ("cores", "gpu")
 
 
-def counts(domain: str, present: Collection[str]) -> bool:
-    return domain in _PARTS and not (domain in _IN_PACKAGE and "pkg" in present)
+def counted(log: Log, domains: Mapping[str, str]) -> list[str]:
+    """Those of a log's names for domains that are wanted, and lie in no other that is."""
+    wanted = [name for name in log.wanted(domains) if domains[name] in _PARTS]
+    inner = _IN_PACKAGE if "pkg" in map(domains.get, wanted) else ()
+    return [name for name in wanted if domains[name] not in inner]
 
 
 def channel(log: Log, host: str, domain: str, socket: str) -> Channel:

@@ -5,7 +5,7 @@ import math
 import re
 import unicodedata
 from collections.abc import Callable, Collection, Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
@@ -86,8 +86,7 @@ def prefix(line: str) -> tuple[str, str, str]:
 
 def time_line(line: str) -> str:
     """The time on a line that has nothing else, as `date` prints between polls; else ""."""
-    label = _TIME_LABEL.match(line := line.strip(' \t#=*-[]|,;"'))
-    rest = line[label.end() if label else 0 :]
+    rest = _TIME_LABEL.sub("", line.strip(' \t#=*-[]|,;"'), 1)
     return rest if 7 < len(rest) < 60 and (re.fullmatch(_CLOCK, rest) or is_time(rest)) else ""
 
 
@@ -131,10 +130,6 @@ class Header:
         """The column of the first of those keys that it has."""
         return next((self.keys.index(each) for each in keys if each in self.keys), None)
 
-    @property
-    def time(self) -> int | None:
-        return self.find([*TIME_KEYS, *filter(_TIME_KEY.match, self.keys)])
-
 
 @dataclass(slots=True)
 class Row:
@@ -154,7 +149,7 @@ class Layout:
     hint: re.Pattern[str]
     """Found in its header, and seldom elsewhere."""
     is_header: Callable[[Collection[str]], bool]
-    mend: Callable[[str], str] = field(default=str)
+    mend: Callable[[str], str] = str
     ragged: bool = False
     """Its rows may end early."""
     hosts: tuple[str, ...] = (*HOST_KEYS, "node")
@@ -190,8 +185,8 @@ class Layout:
                     between(number, before)
                 header = replace(header, prefixed=header.prefixed and bool(before))
             elif found := self.header(line):
-                header = found
-                time, host = header.time, header.find(self.hosts)
+                header, host = found, found.find(self.hosts)
+                time = header.find([*TIME_KEYS, *filter(_TIME_KEY.match, header.keys)])
                 date = header.find(["date"]) if time == header.find(["time"]) else None
             elif header is None or (split := self._split(line, header, time is None)) is None:
                 between(number, line)
@@ -223,17 +218,10 @@ class Layout:
 
 def _with_quoted_breaks(numbered: Iterator[tuple[int, str]]) -> Iterator[tuple[int, str]]:
     """A line that ends within quotes goes on in the next, if that closes them."""
-    held: tuple[int, str] | None = None
     for number, line in numbered:
-        unclosed = '"' in line and line.count('"') % 2
-        if held and unclosed:
-            yield held[0], f"{held[1]} {line}"
-            held = None
-            continue
-        if held:
-            yield held
-        held = (number, line) if unclosed else None
-        if not unclosed:
+        if '"' not in line or line.count('"') % 2 == 0 or not (below := next(numbered, None)):
             yield number, line
-    if held:
-        yield held
+        elif below[1].count('"') % 2:
+            yield number, f"{line} {below[1]}"
+        else:
+            yield from ((number, line), below)

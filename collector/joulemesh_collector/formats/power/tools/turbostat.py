@@ -61,9 +61,8 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
             if heading in _COLUMNS and place is not None:
                 found[row.host, name, socket].add(row.line, place, log.number(cell))
     found = {where: series for where, series in found.items() if series.has_readings}
-    wanted = log.wanted(dict.fromkeys(name for _, name, _ in found))
-    domains = {name: _COLUMNS[tokens.key(name)] for name in wanted}
-    read = [name for name in wanted if rapl.counts(domains[name], domains.values())]
+    domains = {name: _COLUMNS[tokens.key(name)] for _, name, _ in found}
+    read = rapl.counted(log, domains)
     summed = {(host, name) for host, name, socket in found if not socket}
     for host, name, socket in list(found):
         series = found.pop((host, name, socket))

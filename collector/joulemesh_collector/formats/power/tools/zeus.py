@@ -42,7 +42,7 @@ def parse(path: Path, content: str, options: FileOptions) -> PowerFile:
         if name in read and amounts.has_readings and (part := _ENERGY.fullmatch(tokens.key(name))):
             where = {"boundary": part[2], "part": part[1], "labels": (("index", part[3]),)}
             channel = log.channel(host, part[1], meter="zeus", **where, quantity=ENERGY)
-            starts_ns = log.clock.unix_ns(list(amounts.places), channel.device)
+            starts_ns = log.clock.unix_ns(amounts.places, channel.device)
             ends_ns = starts_ns + intervals.nanoseconds(lengths.values)
             log.add_stretches(channel, starts_ns, ends_ns, np.array(amounts.values))
     return log.finish(read)
