@@ -130,15 +130,32 @@ def test_a_racks_own_losses_follow_its_trays(folder, rack_w, expected):
     assert watts(site, *jobs) == expected
 
 
-def test_a_tray_that_a_job_gave_up_is_not_charged_as_its_racks_loss(folder):
+@pytest.mark.parametrize(
+    ("n1_until", "later_w", "loss_w"),
+    [(170, 4400, 400), (170, 4800, 800), (80, 2400, 400)],
+    ids=["the same loss", "a greater loss", "the tray is off"],
+)
+def test_a_tray_that_a_job_gave_up_is_not_charged_as_its_racks_loss(
+    folder, n1_until, later_w, loss_w
+):
     site = Site(folder, {"name": "rack", "contains": "n[1-2]"})
-    site.node("n1")
+    site.node("n1", span=(-70, n1_until))
     site.node("n2")
-    AgentLife(folder, "rack").send({power(device="rack"): 4400}, -70, 170)
+    rack = {power(device="rack"): lambda t: np.where(t <= 80, 4400, later_w)}
+    AgentLife(folder, "rack").send(rack, -70, 170)
     site.add(Job("a", 0, 100, nodes=("n1", "n2")))
     folder.add_marks([Mark(run_id="a", at_ns=ns(80), nodes={"nodes": ["n1"], "held": False})])
-    energy = site.report("a").energy
-    assert (energy.total_j, energy.attributed_j) == pytest.approx((440_000, 2200 * (80 + 100)))
+    expected_j = 80 * 4400 + 20 * (2000 + loss_w / 2)
+    assert site.report("a").energy.attributed_j == pytest.approx(expected_j, rel=2e-3)
+
+
+def test_a_node_that_a_neighbour_gave_up_earlier_bears_no_cooling(folder):
+    site = Site(folder, {"name": "fan", "role": "cooling", "declared_w": 900})
+    site.node("n3")
+    site.add(Job("neighbour", 0, 100, nodes=("n1", "n2")))
+    gone = {"nodes": ["n1"], "held": False}
+    folder.add_marks([Mark(run_id="neighbour", at_ns=ns(10), nodes=gone)])
+    assert watts(site, Job("a", 50, 100, nodes=("n3",))) == [2000 + 900 / 2]
 
 
 def test_half_a_tray_is_half_also_where_its_racks_meter_counts():

@@ -5,6 +5,7 @@ import io
 import random
 from collections import Counter
 from contextlib import closing
+from dataclasses import replace
 from datetime import datetime
 from itertools import pairwise
 from zoneinfo import ZoneInfo
@@ -118,6 +119,28 @@ def test_a_selection_has_its_runs_alone_and_their_part_of_what_is_spread(folder)
     )
     nobody = usage(site, 0, 100, selection={"where": ["user=cy"]})
     assert (nobody.rows, said(nobody)) == ([], {("no_runs", "warning")})
+
+
+@pytest.mark.parametrize("by", [["run"], ["run", "device"]])
+def test_a_selected_run_bears_as_much_of_what_is_spread_as_in_the_whole_bill(folder, by):
+    cdu = {"name": "cdu", "role": "cooling", "declared_w": 1000}
+    site = Site(folder, {"name": "rack", "contains": "n[1-2]"}, cdu, pue=1.2, price_per_kwh=3.6)
+    site.node("n1")
+    site.node("n2")
+    AgentLife(folder, "rack").send({power(device="rack"): 4400}, -70, 170)
+    for job in Job("a", 0, 25), Job("b@1", 25, 50), Job("b.0@1", 30, 40):
+        site.add(replace(job, nodes=("n1", "n2")))
+
+    def charged(run_id, rows):
+        own = [(row.energy_j, row.cost) for row in rows if row.keys["run"] == run_id]
+        return [sum(each) for each in zip(*own, strict=True)]
+
+    # Each job holds half of what is held, and the step a fifth.
+    energy_j, cost = charged("a", usage(site, 0, 100, by=by, spread=True).rows)
+    assert energy_j == pytest.approx(5400 * 100 / 2)
+    for run_id, part in ("a", 1), ("b.0@1", 0.4):
+        alone = usage(site, 0, 100, by=by, spread=True, selection={"runs": [run_id]})
+        assert charged(run_id, alone.rows) == pytest.approx([part * energy_j, part * cost])
 
 
 def test_a_changed_price_or_label_takes_effect_at_once(folder):

@@ -2,17 +2,19 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 
 from joulemesh_collector.analysis.accounting import nesting
 from joulemesh_collector.analysis.accounting.account import Account
+from joulemesh_collector.analysis.accounting.account import account as account_over
 from joulemesh_collector.analysis.accounting.counted_power import touched
+from joulemesh_collector.analysis.accounting.meters import COVERAGE_SLACK
 from joulemesh_collector.analysis.attribution import stretches
 from joulemesh_collector.analysis.attribution.shares import Share
-from joulemesh_collector.analysis.integrate.curve import Flags, Span
+from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.uncertainty import budget
 from joulemesh_collector.analysis.uncertainty.budget import Budget
 from joulemesh_collector.model.grouping import added_up
@@ -44,15 +46,12 @@ class Division(NamedTuple):
     """The parts that the shares are of."""
 
 
-@dataclass
-class _Whole:
+class _Whole(NamedTuple):
     """A device that counts, with all that lies in it."""
 
     unallocated: Part
     """All of it, until the parts are taken out."""
-    taken: dict[str, Floats] = field(default_factory=lambda: defaultdict(lambda: np.zeros(2)))
-    """By outermost run, its joules and those that were measured."""
-    parts: list[Part] = field(default_factory=list)
+    parts: list[Part]
 
 
 class _Equipment(NamedTuple):
@@ -74,7 +73,8 @@ class Split:
     ) -> None:
         """Only `wanted` runs get parts, and none while it is inside another such.
 
-        With `rest`, what no run holds is a part too, but for long gaps in the readings.
+        With `rest` the parts add up to the meters, but for long gaps in the readings: the other
+        outermost runs have what the wanted ones leave of theirs, and what no run holds is a part.
         """
         self._wanted, self._origin_ns, self._rest = wanted, origin_ns, rest
         self._holders = {each.id: each for each in holders}
@@ -89,8 +89,6 @@ class Split:
         """The nodes on which a run names GPUs that were not read."""
         self.unread_s: dict[str, float] = {}
         """By device, the time that is left out of the rest."""
-        self.held_j: dict[tuple[str, str], float] = {}
-        """By device that counts and outermost run, wanted or not. It is known once the parts are."""
 
     def add(self, family: Sequence[Account]) -> None:
         """Settled accounts, which may be released afterwards."""
@@ -103,7 +101,7 @@ class Split:
         def visit(account: Account, whole: _Whole | None, apart: frozenset[str]) -> None:
             name = account.device.name
             if account.counts:
-                self._wholes.append(whole := _Whole(self._unallocated(account)))
+                self._wholes.append(whole := _Whole(self._unallocated(account), []))
             holders = [each for each in self._on.get(name, ()) if each.id not in apart]
             contents = metered_in(account) if account.metered else []
             if account.device.spec.role in (None, "node"):
@@ -126,14 +124,12 @@ class Split:
         """Ask once, when all devices have been added."""
         for each in self._equipment:
             self._follow_nodes(each)
-        for whole in self._wholes:
-            rest = whole.unallocated
-            all_j, name = rest.energy_j, rest.account.device.name
-            taken_j, measured_j = sum(whole.taken.values(), np.zeros(2)).tolist()
+        for rest, parts in self._wholes:
+            all_j, taken_j = rest.energy_j, sum(each.energy_j for each in parts)
+            measured_j = sum(each.measured_j for each in parts)
             # A rack's trays may read more than its own meter, which is the one that counts.
             scale = all_j / taken_j if self._rest and taken_j > all_j else 1.0
-            self.held_j |= {(name, run): scale * float(j[0]) for run, j in whole.taken.items()}
-            for part in _without_negatives(whole.parts, scale):
+            for part in _without_negatives(parts, scale):
                 part.counting = rest.account
                 yield part
             if self._rest and (left_j := all_j - scale * taken_j) > 1e-12 * all_j:
@@ -160,20 +156,24 @@ class Split:
         return Part(None, account, energy_j, measured_j, doubt)
 
     def _times(self, holder: Holder, device: str) -> list[Span]:
-        """On a device that is none of its nodes, a run of pods is there while any pod is."""
-        own = [each.window for each in holder.stays if each.node == device]
-        windows = own or [each.window for each in holder.stays if device not in holder.nodes]
-        return [
-            seconds_since(self._origin_ns, each)
-            for each in (windows if holder.stays else [holder.window])
-        ]
+        """A run of pods uses its equipment while any pod is there."""
+        own = (s.window for s in holder.stays if s.node == device or device in holder.equipment)
+        windows = own if holder.stays else [holder.window]
+        return [seconds_since(self._origin_ns, each) for each in windows]
 
-    def _is_charged(self, run: str, there: Collection[str]) -> bool:
-        outers = self._holders[run].inside
-        return run in self._wanted and not any(o in there and o in self._wanted for o in outers)
+    def _charges(self, run: str, there: Collection[str]) -> Iterator[tuple[str, int]]:
+        """The runs whose parts its joules are added to (1) or taken from (-1)."""
+        outers = [each for each in self._holders[run].inside if each in there]
+        if run in self._wanted and not any(each in self._wanted for each in outers):
+            yield run, 1
+            if self._rest and outers:
+                yield self._outermost(run, there), -1
+        elif self._rest and not outers:
+            yield run, 1
 
-    def _is_outermost(self, run: str, there: Collection[str]) -> bool:
-        return not any(outer in there for outer in self._holders[run].inside)
+    def _outermost(self, run: str, there: Collection[str]) -> str:
+        outer = next((each for each in self._holders[run].inside if each in there), None)
+        return self._outermost(outer, there) if outer else run
 
     def _add_node(
         self, whole: _Whole | None, account: Account, contents: list[Account], charged: list[Holder]
@@ -202,26 +202,24 @@ class Split:
         inside, measured = touched(edges, account.spans), _measured_shares(drawn)
         for number, (there, pool) in enumerate(zip(shares, pools.T.tolist(), strict=True)):
             for run, joules in self._joules(there, pool).items() if inside[number] else ():
-                if run in ids and self._is_outermost(run, there):
-                    whole.taken[run] += joules, joules * measured[number]
-                if run in ids and self._is_charged(run, there):
+                for payer, sign in self._charges(run, there) if run in ids else ():
                     share = there[run]
                     of_gpus_j = sum((s - share[-1]) * j for s, j in zip(share, pool, strict=True))
-                    got[run].append((number, joules, of_gpus_j))
+                    got[payer].append((number, sign * joules, of_gpus_j))
         for run, own in got.items():
             numbers, joules_of, of_gpus = map(np.array, zip(*own, strict=True))
-            flags: Flags = np.zeros(len(shares), bool)
-            flags[numbers] = True
-            energy_j = float(joules_of.sum())
-            doubt = _budget(account, stretches.spans_of(edges, flags), energy_j)
-            doubt.add(budget.of_gpus_in_split(account, abs(float(of_gpus.sum()))))
+            energy_j, doubt = float(joules_of.sum()), Budget()
+            if run in self._wanted:
+                flags = np.bincount(numbers, minlength=len(shares)) > 0
+                doubt = _budget(account, stretches.spans_of(edges, flags), energy_j)
+                doubt.add(budget.of_gpus_in_split(account, abs(float(of_gpus.sum()))))
             measured_j = float(joules_of @ measured[numbers])
             whole.parts.append(Part(run, account, energy_j, measured_j, doubt))
 
     def _joules(self, there: Mapping[str, Share], pool: Sequence[float]) -> dict[str, float]:
         """Where the meter lags its GPUs, the rest may be negative. No part is, and they still add up."""
         plain = {r: sum(s * j for s, j in zip(own, pool, strict=True)) for r, own in there.items()}
-        outermost = [plain[run] for run in there if self._is_outermost(run, there)]
+        outermost = [plain[run] for run in there if self._outermost(run, there) == run]
         positive_j = sum(max(0.0, each) for each in (*outermost, sum(pool) - sum(outermost)))
         scale = max(0.0, sum(pool)) / positive_j if positive_j else 0.0
         found: dict[str, float] = {}
@@ -266,11 +264,8 @@ class Split:
             drawn = np.diff([np.interp(division.edges, edges, row) for row in running]).T
             for there, each_j in zip(division.shares, drawn, strict=True):
                 for run in there.keys() & weight_of.keys():
-                    own = weight_of[run] * there[run][-1] * each_j
-                    if self._is_outermost(run, there):
-                        whole.taken[run] += own
-                    if self._is_charged(run, there):
-                        got[run] += own
+                    for payer, sign in self._charges(run, there):
+                        got[payer] += sign * weight_of[run] * there[run][-1] * each_j
         for run, own in got.items():
             energy_j, measured_j = own.tolist()
             doubt = per_joule.scaled(abs(energy_j))
@@ -305,11 +300,18 @@ def _less_contents(account: Account, contents: Sequence[Account], edges: Floats)
     joules = stretches.device_j(account, edges)
     if not contents:
         return joules
-    own_j = joules[0] - sum(stretches.device_j(each, edges)[0] for each in contents)
-    # A report has a node only while its run held it. Meanwhile the loss is taken as at other times.
-    part_time = (touched(edges, each.spans) for each in contents if each.spans != account.spans)
     inside, seconds = touched(edges, account.spans), np.diff(edges)
-    known = np.all([inside, *part_time], axis=0)
+    own_j, known = joules[0], inside
+    for each in contents:
+        if each.spans == account.spans:
+            own_j = own_j - stretches.device_j(each, edges)[0]
+        else:
+            # A report has a node only while its run held it, and the rack feeds it at other times
+            # too. If it was not read then, it may have been off, and the loss is taken as usual.
+            throughout = account_over(replace(each.device, visits=None), account.spans)
+            drawn_j, read_j = stretches.device_j(throughout, edges)
+            own_j, read = own_j - drawn_j, read_j >= (1 - COVERAGE_SLACK) * drawn_j
+            known = known & (touched(edges, each.spans) | read)
     usual_w = own_j[known].sum() / seconds[known].sum() if known.any() else 0.0
     own_j = np.where(known, own_j, usual_w * seconds * inside)
     return np.array([own_j, own_j * _measured_shares(joules) * known])

@@ -164,12 +164,17 @@ class Bill:
     def _stored_numbers(self, run_ids: Names) -> Array:
         return self._numbers[self._runs.places(run_ids)]
 
+    def _made_numbers(self, run_ids: Names) -> Array:
+        """Embedded and imported runs are in no index."""
+        wanted = list(map(self._walk.is_wanted, run_ids))
+        return np.where(wanted, self.sums.runs.of(run_ids), OTHERS)
+
     def _add_made(self, made: Page, over: System) -> None:
         starts = enumerate(made.table.edges_ns[:-1])
         for period, group in groupby(starts, lambda each: self._period_of(each[1])):
             pieces = [piece for piece, _ in group]
             own = slice(pieces[0], pieces[-1] + 1)
-            self._add(period, made, made.table, own, self.sums.runs.of, over)
+            self._add(period, made, made.table, own, self._made_numbers, over)
 
     def _add(
         self,

@@ -184,7 +184,8 @@ class Sheet:
 
     def add(self, piece: int, run: int, part: Part, share: float = 1.0) -> None:
         counting, drawn = part.counting or part.account, Drawn.of([part])
-        row = self._row(run, part.account.device.name, counting.device.name)
+        key = run, self._devices[part.account.device.name], self._devices[counting.device.name]
+        row = self._rows.setdefault(key, len(self._rows))
         joules = {ENERGY: part.energy_j, TO_WALL: drawn.wall_j - part.energy_j}
         joules[ESTIMATED if part.account.counted else DECLARED] = part.energy_j - part.measured_j
         joules[OVERHEAD] = drawn.cooling_j
@@ -199,13 +200,6 @@ class Sheet:
         for (term, group), amount in part.budget.groups.items():
             if amount:
                 self._cells[True, f"{term} {group}"].append((piece, row, share * amount))
-
-    def add_others(self, piece: int, device: str, energy_j: float) -> None:
-        self._cells[False, ENERGY].append((piece, self._row(OTHERS, device, device), energy_j))
-
-    def _row(self, run: int, device: str, counting: str) -> int:
-        key = run, self._devices[device], self._devices[counting]
-        return self._rows.setdefault(key, len(self._rows))
 
     def table(self, systems: Sequence[System]) -> Table:
         """With the description of what no run holds, and then that of each run."""

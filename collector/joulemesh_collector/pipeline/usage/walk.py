@@ -13,7 +13,6 @@ from joulemesh_collector.analysis.accounting import nesting
 from joulemesh_collector.analysis.accounting.account import Account, account
 from joulemesh_collector.analysis.attribution import work
 from joulemesh_collector.analysis.attribution.split import Split
-from joulemesh_collector.model.grouping import added_up
 from joulemesh_collector.model.holder import Holder
 from joulemesh_collector.model.membership import Member, membership
 from joulemesh_collector.model.run import Run, Window, seconds_since
@@ -328,19 +327,13 @@ def _payers(scene: _Scene, wanted: Collection[str], tallies: Sequence["_Tally"])
 
 
 def _book(scene: _Scene, tally: "_Tally", payers: Mapping[str, str], sheet: Sheet) -> None:
-    booked_j: dict[str, float] = defaultdict(float)
     for part in tally.split.parts():
         if part.run is None:
             device = [part.account.device.name]
             among = sum(each.cut(tally.window, device) is not None for each in scene.readers)
             sheet.add(tally.piece, UNALLOCATED, part, 1 / max(1, among))
-        elif payer := payers.get(part.run):
+        elif (payer := payers.get(part.run, part.run)) in sheet.runs:
             sheet.add(tally.piece, sheet.runs[payer], part)
-            booked_j[(part.counting or part.account).device.name] += part.energy_j
-    held_j = ((name, j) for (name, run_id), j in tally.split.held_j.items() if run_id in scene.runs)
-    for name, joules in added_up(held_j).items():
-        if joules - booked_j[name] > 1e-9 * joules:
-            sheet.add_others(tally.piece, name, joules - booked_j[name])
     sheet.work += [
         (tally.piece, sheet.runs[payers[run_id]], unit, amount)
         for run_id, unit, amount in tally.work
