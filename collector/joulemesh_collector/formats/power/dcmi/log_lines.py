@@ -47,7 +47,7 @@ class Packed:
 
     def fill_last(self, text: str) -> None:
         """Sets the last one, if it is still empty."""
-        if self._edges[-2] == len(self._bytes):
+        if text and self._edges[-2] == len(self._bytes):
             self._edges.pop()
             self.append(text)
 
