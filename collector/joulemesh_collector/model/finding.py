@@ -1,11 +1,12 @@
 """A coded remark on a result."""
 
 from collections.abc import Sequence
-from typing import Literal
+from typing import Literal, get_args
 
 import msgspec
 
-Severity = Literal["info", "warning", "error"]
+Severity = Literal["error", "warning", "info"]
+"""The worst first."""
 
 
 class Finding(msgspec.Struct, frozen=True):
@@ -15,6 +16,9 @@ class Finding(msgspec.Struct, frozen=True):
     severity: Severity
     message: str
     device: str | None = None
+
+    def rank(self) -> int:
+        return get_args(Severity).index(self.severity)
 
 
 def some(names: Sequence[str], most: int = 3, *, apart: str = ", ") -> str:

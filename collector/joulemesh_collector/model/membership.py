@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import lru_cache
 from typing import NamedTuple
 
-import msgspec
+from msgspec.structs import replace
 
 from joulemesh_collector.model.system import DeviceSpec, System, names
 from joulemesh_proto.channels import Role
@@ -38,7 +38,7 @@ def membership(devices: tuple[str, ...], system: System) -> dict[str, Member]:
         if part == 1 or (part and spec.share):
             members[name] = spec
         elif part and not tree.nodes_in(name):
-            members[name] = msgspec.structs.replace(spec, share=part)
+            members[name] = replace(spec, share=part)
     return {
         name: Member(spec, next((outer for outer in tree.above(name) if outer in members), None))
         for name, spec in members.items()
@@ -89,7 +89,7 @@ class Tree:
         if share is None and outer is not None and not self.is_node(name):
             stated = self.spec(outer).share
             share = stated if stated and not self.nodes_in(outer) else None
-        return msgspec.structs.replace(spec, role=self.role(name), share=share)
+        return replace(spec, role=self.role(name), share=share)
 
     def role(self, name: str) -> Role | None:
         if name in self._specs and (stated := self._specs[name].role):
@@ -103,9 +103,8 @@ class Tree:
         return self.role(name) in (None, "node")
 
     def below(self, name: str) -> list[str]:
-        return [
-            each for inner in self._inside.get(name, ()) for each in (inner, *self.below(inner))
-        ]
+        inside = self._inside.get(name, ())
+        return [each for inner in inside for each in (inner, *self.below(inner))]
 
     def above(self, name: str) -> list[str]:
         outer = self._outer.get(name)
@@ -124,7 +123,9 @@ class Tree:
 
     def metered(self, names: Sequence[str]) -> dict[str, Member]:
         """Whole families as their meters show them, whichever runs they serve."""
-        specs = tuple(self._specs[name].bare() for name in names if name in self._specs)
+        described = (self._specs[name] for name in names if name in self._specs)
+        # Shares and ratings are about runs.
+        specs = tuple(replace(each, share=None, declared_w=None, serves=None) for each in described)
         return membership(tuple(names), System(device=specs))
 
     def nodes_in(self, name: str) -> list[str]:

@@ -14,7 +14,7 @@ from joulemesh_collector.model.holder import Company
 from joulemesh_collector.model.membership import Member, membership
 from joulemesh_collector.model.stay import Stay, within
 from joulemesh_collector.model.system import System
-from joulemesh_collector.model.windows import common
+from joulemesh_collector.model.windows import common, length
 
 PERFORMANCE: Final = "performance"
 IDLE: Final = "idle"
@@ -42,7 +42,7 @@ class Phase(msgspec.Struct, frozen=True):
 
     @property
     def duration_s(self) -> float:
-        return sum(end - start for start, end in self.windows) / 1e9
+        return length(self.windows) / 1e9
 
 
 class OfficialShare(msgspec.Struct, frozen=True, kw_only=True):
@@ -271,7 +271,3 @@ class Run(msgspec.Struct, frozen=True, kw_only=True, dict=True):
 
     def members(self) -> dict[str, Member]:
         return membership(self.devices, self.system)
-
-    def participants(self) -> list[str]:
-        """The devices whose readings it needs."""
-        return list(self.members())

@@ -60,10 +60,6 @@ class DeviceSpec(
             hint = settings.suggest(self.boundary, list(BOUNDARIES))
             raise ValueError(f"unknown boundary {self.boundary!r}; {hint}")
 
-    def bare(self) -> "DeviceSpec":
-        """Without shares and ratings, which are about runs: for what the meters show."""
-        return msgspec.structs.replace(self, share=None, declared_w=None, serves=None)
-
 
 class System(
     msgspec.Struct, frozen=True, kw_only=True, forbid_unknown_fields=True, omit_defaults=True

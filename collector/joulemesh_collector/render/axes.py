@@ -3,7 +3,7 @@
 import math
 
 _CLOCK_STEPS_S = (15, 30, 60, 120, 300, 600, 900, 1800, 3600, 7200, 10800, 21600, 43200)
-_DAY_S = 86400
+_DAY_S, _MOST_TIMES = 86400, 8
 
 
 def ticks(top: float, most: int = 5) -> list[float]:
@@ -12,17 +12,14 @@ def ticks(top: float, most: int = 5) -> list[float]:
     return [number * step for number in range(1 + max(1, math.ceil(top / step - 1e-9)))]
 
 
-def time_ticks(first_s: float, last_s: float, most: int = 8) -> list[tuple[float, str]]:
+def time_ticks(first_s: float, last_s: float) -> list[tuple[float, str]]:
     """Those between the two, with their labels."""
-    least = (last_s - first_s) / most
+    least = (last_s - first_s) / _MOST_TIMES
     step = _step(least)
     if least > 10:
         step = next((s for s in _CLOCK_STEPS_S if s >= least), _DAY_S * _step(least / _DAY_S))
-    size, unit = next(
-        (size, unit)
-        for size, unit in ((_DAY_S, "d"), (3600, "h"), (60, "min"), (1, "s"))
-        if step >= size or size == 1
-    )
+    larger = (_DAY_S, "d"), (3600, "h"), (60, "min")
+    size, unit = next((each for each in larger if step >= each[0]), (1, "s"))
     numbers = range(math.ceil(first_s / step - 1e-9), math.floor(last_s / step + 1e-9) + 1)
     return [(number * step, f"{number * step / size + 0.0:g} {unit}") for number in numbers]
 

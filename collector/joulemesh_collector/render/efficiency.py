@@ -70,7 +70,8 @@ def brief(of: RunReport | PhaseReport | Summary, runs: Sequence[RunReport]) -> s
 
 def worded(of: RunReport | PhaseReport | Summary, runs: Sequence[RunReport]) -> Iterator[Figure]:
     """All that say something of their own, the most important first."""
-    keys = [key for key in map(_key, of.efficiency) if not _REPEATS.fullmatch(key.name)]
+    keys = [_Key(whole, *_KEY.findall(whole)[0]) for whole in of.efficiency]
+    keys = [key for key in keys if not _REPEATS.fullmatch(key.name)]
     if not any(run.moved_data() for run in runs):
         keys = [key for key in keys if "gb_per_s" not in key.name]
     if any(run.tests_storage() for run in runs):
@@ -84,17 +85,11 @@ def worded(of: RunReport | PhaseReport | Summary, runs: Sequence[RunReport]) -> 
         if key.part == "gpu_" and (number, unit) in shown:
             continue
         shown.add((number, unit))
-        spread = ""
-        if value and detail.low and detail.high:
-            spread = _spread(detail.low, value, detail.high)
+        low, high = detail.low, detail.high
+        spread = _spread(low, value, high) if value and low and high else ""
         over = _OVER.get(detail.denominator, detail.denominator)
         over += " (partial)" * (detail.boundary == "partial")
         yield Figure(number, unit, spread, aside, over + " in that time" * bool(detail.phases))
-
-
-def _key(whole: str) -> _Key:
-    part, direction, name = _KEY.findall(whole)[0]
-    return _Key(whole, part, direction, name)
 
 
 def _for_storage(keys: Sequence[_Key], details: Mapping[str, EfficiencyDetail]) -> list[_Key]:

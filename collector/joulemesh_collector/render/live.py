@@ -21,7 +21,7 @@ from joulemesh_collector.render.terminal import table, text
 
 _MISSING = {"agent_down": "agent down", "no_reading": "no reading", "no_agent": "read by no agent"}
 _BLOCKS, _PLAIN_BLOCKS = " ▁▂▃▄▅▆▇█", " ..--==##"
-_AXIS_WIDTH = 10
+_AXIS_WIDTH, _ROWS = 10, 4
 _LONGEST_SET = 100
 _LONGEST_PROBLEM = 200
 _UNCERTAIN_CLOCK_S = 0.1
@@ -39,10 +39,8 @@ def sections(
     if (cluster := live.cluster) is None:
         return [text(live.problem or "The collector is working the state out.", "yellow")]
     age_s = (live.age_s or 0.0) + since_s
-    power = [
-        *_power(cluster.total, age_s),
-        *(text(f"Not shown: {e}", "red") for e in cluster.errors),
-    ]
+    power = _power(cluster.total, age_s)
+    power += (text(f"Not shown: {error}", "red") for error in cluster.errors)
     if age_s > _STALE_S:
         power.insert(0, text(f"All of this is {_age(age_s)} old.", "bold yellow"))
     runs = [run for run in reversed(cluster.runs) if run.open]
@@ -88,7 +86,7 @@ def _power(total: Total, age_s: float) -> list[Text]:
     return lines + [text(f"  {why}: {_brief(who)}", "yellow") for why, who in notes.items() if who]
 
 
-def _chart(history: History, width: int, plain: bool, rows: int = 4) -> Group:
+def _chart(history: History, width: int, plain: bool) -> Group:
     """A column for each step, from zero. The marks below it need no colour."""
     last = slice(-max(1, width - _AXIS_WIDTH - 3), None)
     watts, blocks = history.power_w[last], _PLAIN_BLOCKS if plain else _BLOCKS
@@ -96,15 +94,14 @@ def _chart(history: History, width: int, plain: bool, rows: int = 4) -> Group:
     held = zip(history.devices[last], history.whole_devices[last], strict=True)
     marks = "".join("?" if not n else "!" if n < most[0] or w < most[1] else " " for n, w in held)
     top_w = max((each for each in watts if each is not None), default=None)
-    eighths = [0 if w is None else max(1, round(8 * rows * w / (top_w or 1))) for w in watts]
+    eighths = [0 if w is None else max(1, round(8 * _ROWS * w / (top_w or 1))) for w in watts]
     lines = []
-    for row in reversed(range(rows)):
-        label = units.si(top_w, "W") if row == rows - 1 else "" if row else "0 W"
+    for row in reversed(range(_ROWS)):
+        label = units.si(top_w, "W") if row == _ROWS - 1 else "" if row else "0 W"
         line = Text().append(f"{label:>{_AXIS_WIDTH}}  ", "dim")
         for level, mark in zip(eighths, marks, strict=True):
-            line.append(
-                blocks[min(8, max(0, level - 8 * row))], "yellow" if mark == "!" else "cyan"
-            )
+            block = blocks[min(8, max(0, level - 8 * row))]
+            line.append(block, "yellow" if mark == "!" else "cyan")
         lines.append(line)
     end_s = history.start_unix_s + history.step_s * len(history.power_w)
     until = f"{datetime.fromtimestamp(end_s, UTC):%H:%M:%S} UTC"
@@ -154,9 +151,8 @@ def _runs(runs: list[RunState], cluster: ClusterState, age_s: float, most: int |
 
 def _problems(agent: AgentState) -> list[str]:
     found = [f"{source.name}: {source.problem}" for source in agent.sources if source.problem]
-    found += [
-        "a second agent of this name is refused; give each its own node"
-    ] * agent.second_refused
+    if agent.second_refused:
+        found.append("a second agent of this name is refused; give each its own node")
     found += [f"{agent.lost_batches:,} batches lost"] * bool(agent.lost_batches)
     return found + ["its clock is uncertain"] * ((agent.clock_bound_s or 0) > _UNCERTAIN_CLOCK_S)
 

@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
+from joulemesh_collector.model.comparison import NOTABLY_ESTIMATED
 from joulemesh_collector.model.report import Report, RunReport
 from joulemesh_collector.render.phrases import PLURALS, barely_measured
-from joulemesh_collector.render.tables import NOTABLY_ESTIMATED
 from joulemesh_proto.channels import UNSTATED
 
 

@@ -97,22 +97,15 @@ def headline(run: RunReport) -> Iterator[Line]:
     energy, figures = run.energy, list(efficiencies(run, [run]))
     if run.tests_storage():
         yield from figures
-    if energy is None:
-        why = (
-            "almost none of the run was measured"
-            if barely_measured(run)
-            else "no power meter was read"
-        )
-        yield "Energy", f"unknown: {why}"
+    if energy is None and barely_measured(run):
+        yield "Energy", "unknown: almost none of the run was measured"
+    elif energy is None:
+        yield "Energy", "unknown: no power meter was read"
     else:
         yield from _energy_lines(run, energy)
-    notable = run.moved_data()
-    work = {unit: amount for unit, amount in run.work.items() if unit != "bytes" or notable}
+    work = [unit for unit in run.work if unit != "bytes" or run.moved_data()]
     if work:
-        yield (
-            "Work",
-            ", ".join(_work(unit, amount, run.duration_s) for unit, amount in work.items()),
-        )
+        yield "Work", ", ".join(_work(unit, run.work[unit], run.duration_s) for unit in work)
     if not run.tests_storage():
         yield from figures
     if traffic := network_traffic(run):
@@ -325,8 +318,7 @@ def efficiencies(of: RunReport | Summary, runs: Sequence[RunReport]) -> Iterator
 def condensed(findings: Sequence[tuple[str, Finding]]) -> Iterator[tuple[Finding, str]]:
     """Findings, each with its run's name, as a few of each code; the last one tells of the rest."""
     alike = grouped(findings, lambda pair: (pair[1].severity, pair[1].code))
-    for key in sorted(alike, key=lambda key: ("error", "warning", "info").index(key[0])):
-        group = alike[key]
+    for group in sorted(alike.values(), key=lambda group: group[0][1].rank()):
         shown = group if len(group) <= _MOST_ALIKE else group[:1]
         for run, finding in shown:
             message = f"{run}: {finding.message}" if run else finding.message

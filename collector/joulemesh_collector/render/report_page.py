@@ -22,6 +22,7 @@ _PART_COLOURS |= {"other": "other", "not broken down": "line"}
 _SCRIPTS = "words", "figures", "drawing", "view", "pointing", "main"
 _TINTS = ("other", "c4", "c3", "c2", "c5")
 _DRAWN = {"Energy", "95% interval", "Basis", "By role", "By part", "Power"}
+"""The lines that the page draws, and so does not list."""
 _MOST_CLOCKS = 5
 _ROOM_BYTES, _LEAST_ROOM_BYTES, _RUN_BYTES = 1_300_000, 300_000, 80_000
 """What the nodes' power may take in a page, and how much of that each further run's charts need."""
@@ -38,14 +39,14 @@ class Share(NamedTuple):
 
 
 def report_page(report: Report) -> str:
-    script, several = _script(), len(report.runs) > 1
+    script, drawn = _script(), {"Mean energy"} if len(report.runs) > 1 else _DRAWN
     lines = list(phrases.answer(report))
     return page(
         "report.html",
         report=report,
         title=title(report),
         mlperf=list(_mlperf(report, lines)),
-        facts=[line for line in _rest(lines, several) if line[0] != "MLPerf"],
+        facts=[line for line in lines if line[0] not in {"MLPerf", *drawn}],
         runs=list(starmap(_run, _rooms(report.runs))),
         checklists=rules.checklists(report),
         verdicts=rules.WORDS,
@@ -106,7 +107,7 @@ def _run(run: RunReport, room_bytes: int | None) -> dict[str, object]:
     named = {device.name for device in notable}
     return {
         "run": run,
-        "facts": _rest(phrases.headline(run)),
+        "facts": [line for line in phrases.headline(run) if line[0] not in _DRAWN],
         "charts": _charts(run, room_bytes),
         "shares": _shares(run),
         "clocks": _clocks(run.devices),
@@ -114,11 +115,6 @@ def _run(run: RunReport, room_bytes: int | None) -> dict[str, object]:
         "others": [device for device in run.devices if device.name not in named],
         "abridged": room_bytes is None,
     }
-
-
-def _rest(lines: Iterable[phrases.Line], several: bool = False) -> list[phrases.Line]:
-    """Those that the page does not draw."""
-    return [line for line in lines if line[0] not in ({"Mean energy"} if several else _DRAWN)]
 
 
 def _charts(run: RunReport, room_bytes: int | None) -> dict[str, object] | None:
@@ -180,9 +176,9 @@ def _clocks(devices: Sequence[DeviceReport]) -> dict[str, object]:
         (each.name, f"{each.clock_offset_s:+,.4f} s", units.si(each.clock_bound_s, "s", 2))
         for each in known[:_MOST_CLOCKS]
     ]
+    unknown = [each for each in devices if None in (each.clock_offset_s, each.clock_bound_s)]
     return {
         "known": len(known),
-        "unknown": sum(bool(each.coverage) for each in devices)
-        - sum(bool(e.coverage) for e in known),
+        "unknown": sum(bool(each.coverage) for each in unknown),
         "table": tables.Table(("Device", "Its clock's offset", "Placed within"), rows),
     }

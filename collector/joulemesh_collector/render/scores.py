@@ -47,10 +47,8 @@ def _rates(figures: SuiteFigures) -> str:
 
 
 def score(figures: SuiteFigures) -> str:
-    said = {"training": _training, "inference": _inference}.get(str(figures["suite"]), _rates)(
-        figures
-    )
-    return f"{said}. This is no official or verified MLPerf result."
+    worded = {"training": _training, "inference": _inference}.get(str(figures["suite"]), _rates)
+    return f"{worded(figures)}. This is no official or verified MLPerf result."
 
 
 def difference(report: Report) -> str | None:

@@ -65,10 +65,9 @@ def _figures(of: RunReport | PhaseReport | Summary) -> Record:
 
 
 def _device(device: DeviceReport) -> Record:
-    about = "name", "role", "boundary", "counted", "share", "coverage", "clock_offset_s"
-    return _fields(
-        device, *about, "clock_bound_s", "energy_j", "metered_j", "mean_power_w", *_JOULES
-    )
+    about = "name", "role", "boundary", "counted", "share", "coverage"
+    figures = "clock_offset_s", "clock_bound_s", "energy_j", "metered_j", "mean_power_w"
+    return _fields(device, *about, *figures, *_JOULES)
 
 
 def _fields(of: object, *names: str) -> Record:

@@ -4,12 +4,12 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import NamedTuple
 
+from joulemesh_collector.model.comparison import NOTABLY_ESTIMATED
 from joulemesh_collector.model.finding import Finding
-from joulemesh_collector.model.report import DeviceReport, Energy, Report, RunReport
+from joulemesh_collector.model.report import DeviceReport, Report, RunReport
 from joulemesh_collector.render import efficiency, units
 
 MOST_DEVICES = 24
-NOTABLY_ESTIMATED = 0.05
 
 
 class Table(NamedTuple):
@@ -48,12 +48,13 @@ def flags(run: RunReport) -> str:
 
 
 def phases(run: RunReport) -> Table:
+    whole = run.energy and run.energy.boundary == "system"
     rows = [
         (
             phase.name,
             units.duration(phase.duration_s),
             units.si(phase.energy.total_j if phase.energy else None, "J")
-            + " (partial)" * bool(phase.energy and run.energy and _less(phase.energy, run.energy)),
+            + " (partial)" * bool(whole and phase.energy and phase.energy.boundary == "partial"),
             units.si(phase.mean_power_w, "W"),
             efficiency.brief(phase, [run]) if run.tests_storage() else "",
         )
@@ -79,10 +80,6 @@ def models(run: RunReport) -> Table | None:
     ]
     header = "Model", "GPUs", "Their energy", "Output tokens", "Per output token", "Per token"
     return Table(header, rows)
-
-
-def _less(energy: Energy, headline: Energy) -> bool:
-    return (energy.boundary, headline.boundary) == ("partial", "system")
 
 
 def notable_devices(devices: Sequence[DeviceReport]) -> Sequence[DeviceReport]:

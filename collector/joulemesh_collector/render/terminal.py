@@ -54,13 +54,9 @@ class _Columns:
         headers, every = self.rows[0], list(range(len(widths)))
         needed = [index for index in every if headers[index] != self.spare]
         # Failing those, the names get lines of their own.
-        choices = every, needed, every[1:], needed[1:]
-        fitting = (
-            c
-            for c in choices
-            if sum(widths[i] + 2 for i in c) + 2 * (0 not in c) <= options.max_width
-        )
-        shown = next(fitting, choices[-1])
+        for shown in every, needed, every[1:], needed[1:]:
+            if sum(widths[i] + 2 for i in shown) + 2 * (0 not in shown) <= options.max_width:
+                break
         for number, row in enumerate(self.rows):
             line = "".join(f"  {self._padded(row[i], widths[i], i)}" for i in shown)
             if 0 not in shown:

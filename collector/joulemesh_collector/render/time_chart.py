@@ -62,10 +62,8 @@ class Axis:
 
     def within(self, phase: str) -> Floats:
         """1 for each bin whose middle is in the phase, else NaN."""
-        edges, middles = (
-            np.ravel(self._timeline.phases[phase]),
-            self.edges[1:] / 2 + self.edges[:-1] / 2,
-        )
+        edges = np.ravel(self._timeline.phases[phase])
+        middles = (self.edges[1:] + self.edges[:-1]) / 2
         return np.where(edges.searchsorted(middles) % 2, 1, np.nan)
 
     def marks(self) -> list[Mark]:

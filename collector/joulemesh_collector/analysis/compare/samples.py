@@ -101,7 +101,6 @@ def about(
     metric: Metric, samples: Collection[Sample], findings: Iterable[Finding]
 ) -> dict[str, Any]:
     """The fields of `Result`."""
-    order, findings = ("error", "warning", "info"), [*findings, *_warnings(samples)]
     return {
         "metric": metric.key,
         "unit": metric.unit,
@@ -110,7 +109,7 @@ def about(
         "per": metric.per,
         "speed_unit": metric.speed_unit,
         "simulated": any(run.simulated for sample in samples for run in sample.runs),
-        "findings": sorted(dict.fromkeys(findings), key=lambda f: order.index(f.severity)),
+        "findings": sorted(dict.fromkeys([*findings, *_warnings(samples)]), key=Finding.rank),
     }
 
 

@@ -23,8 +23,6 @@ from joulemesh_collector.model.report import PhaseReport, Report, RunReport
 from joulemesh_collector.model.run import IDLE, PERFORMANCE, Phase, Run, iso_time
 from joulemesh_collector.model.trace import Recording
 
-_SEVERITIES = ("error", "warning", "info")
-
 
 def build_report(
     recordings: Iterable[Recording], rule_sets: Sequence[str] = (), *, timeline: bool = False
@@ -121,7 +119,7 @@ def report_tally(recording: Recording, tally: Tally) -> RunReport:
     ]
     if tally.simulated:
         findings.append(Finding("simulated", "info", "Readings of this run are simulated."))
-    report.findings = sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity))
+    report.findings = sorted(findings, key=Finding.rank)
     if headline.energy:
         report.dynamics = dynamics(sums.peak, timed, headline.energy)
         doubts, joules = sums.device_budgets, sums.peak.joules()

@@ -111,7 +111,7 @@ class Planner:
             group = pod.metadata.namespace, pod.run
             joined = current.get(group)
             if joined and not joined.admits(created_s, pod.job, self._config):
-                yield self._closing(joined)
+                yield _closing(joined)
             if joined is None or joined.closed:
                 run_id = ID_PREFIX + hashlib.sha256(f"{uid} {turn}".encode()).hexdigest()[:13]
                 joined = current[group] = self.runs[run_id] = PodRun(run_id, pod.run)
@@ -142,14 +142,14 @@ class Planner:
             # Counted from when it was seen, so that no node's clock can close a run early.
             since_s = earlier.get(f"{run.id} {len(run.ended)}", now_s)
             if now_s - since_s >= max(config.linger_s, config.retry_s if run.retries() else 0):
-                yield self._closing(run)
+                yield _closing(run)
             else:
                 self._idle_since_s[f"{run.id} {len(run.ended)}"] = since_s
 
-    @staticmethod
-    def _closing(run: PodRun) -> Step:
-        run.closed = True
-        return Step(run, None)
+
+def _closing(run: PodRun) -> Step:
+    run.closed = True
+    return Step(run, None)
 
 
 def _ending(run: PodRun, start: PodEdge, seen: Sighting | None, now_s: float) -> Step:

@@ -26,7 +26,7 @@ def devices(
 
 
 def findings(store: Store, run: Run, found: Iterable[Supplier]) -> list[Finding]:
-    if not (names := devices(store, run.participants(), run.span, found)):
+    if not (names := devices(store, run.members(), run.span, found)):
         return []
     message = (
         f"Readings of {nodeset.fold(sorted(names))} in this time were removed by retention, so its"

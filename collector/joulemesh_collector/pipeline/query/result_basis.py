@@ -68,7 +68,7 @@ def outset(store: Store, run: Run, placer: Placer, now_ns: int) -> Outset:
     return Outset(
         marks_digest(store, run.id),
         _context(store, run, placer, now_ns),
-        placer.own_streams or store.device_streams(run.participants()),
+        placer.own_streams or store.device_streams(run.members()),
     )
 
 

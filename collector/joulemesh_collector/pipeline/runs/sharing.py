@@ -8,6 +8,7 @@ from msgspec.structs import replace
 
 from joulemesh_collector.analysis.attribution.holders import holder_of, with_job_stays
 from joulemesh_collector.model.finding import Finding, some
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.holder import Company, Holder
 from joulemesh_collector.model.marks import key_of
 from joulemesh_collector.model.run import Run, Window
@@ -58,9 +59,7 @@ def near(store: Store, placer: Placer, window: Window) -> list[str]:
 def holders(runs: Sequence[Loaded], placer: Placer) -> list[Holder]:
     """On that line, each knowing the others of which it is a part."""
     carried = [_carried(each, placer) for each in runs]
-    by_key: dict[str, list[str]] = defaultdict(list)
-    for each in runs:
-        by_key[key_of(each.run.id)].append(each.run.id)
+    by_key = grouped((each.run.id for each in runs), key_of)
 
     def outers(each: Loaded) -> Iterator[str]:
         # A command stands for the runs in its log, and the job slurm-12 for its step slurm-12.0.
@@ -128,12 +127,12 @@ def beside(store: Store, run: Run, placer: Placer, now_ns: int) -> Beside:
     names = {each.run.id: each.run.name for each in loaded}
     # A run and those around it are no strangers, and a job speaks for its steps.
     strangers = [h for h in others if h.id not in own.inside and set(h.inside) <= set(own.inside)]
-    return Beside(company, _findings(run, own, strangers, names))
+    return Beside(company, list(_findings(run, own, strangers, names)))
 
 
 def _findings(
     run: Run, own: Holder, others: Sequence[Holder], names: dict[str, str]
-) -> list[Finding]:
+) -> Iterator[Finding]:
     """A device whose shares add up to no more than all of it is shared as intended."""
     shares = _shares(own)
     users: dict[str, list[tuple[Holder, float]]] = defaultdict(list)
@@ -146,7 +145,12 @@ def _findings(
     for name, using in users.items():
         if shares[name] + _most_at_once(using) > 1 + 1e-9:
             devices_by_users[tuple(f"{names[o.id]} ({o.id})" for o, _ in using)].append(name)
-    return [_finding(devices, using) for using, devices in devices_by_users.items()]
+    for named, devices in devices_by_users.items():
+        message = (
+            f"{nodeset.fold(devices)} also served {some(named)} during this run, and that energy is"
+            " in both totals. The attributed energy is this run's part alone."
+        )
+        yield Finding("shared_device", "warning", message, None if devices[1:] else devices[0])
 
 
 def _there(holder: Holder, device: str) -> list[Window]:
@@ -160,11 +164,3 @@ def _shares(holder: Holder) -> dict[str, float]:
 def _most_at_once(others: list[tuple[Holder, float]]) -> float:
     spans = [(holder.window, share) for holder, share in others]
     return max(sum(share for (a, b), share in spans if a <= at < b) for (at, _), _ in spans)
-
-
-def _finding(devices: list[str], others: tuple[str, ...]) -> Finding:
-    message = (
-        f"{nodeset.fold(devices)} also served {some(others)} during this run, and that energy is in"
-        " both totals. The attributed energy is this run's part alone."
-    )
-    return Finding("shared_device", "warning", message, devices[0] if len(devices) == 1 else None)

@@ -102,7 +102,7 @@ class Spared:
         marked = placer.edges.keys() - {placer.from_collector(self._now_ns)}
         times = [*run.span, *marked, *(at for basis in needed for at in basis.reach)]
         self._spare_ties(placer, (min(times), max(times)))
-        for name in run.participants():
+        for name in run.members():
             self.device_runs[name].add((run.span[0], EVER if run.open else run.span[1]))
 
     def _spare_successor(self, stream: Stream) -> None:

@@ -28,13 +28,8 @@ def amended(made: Page, detail: Table, runs: Collection[str], devices: Collectio
     if detail.edges_ns != new.edges_ns:
         return made
     run, device = _numbers(detail.runs, new.runs), _numbers(detail.devices, new.devices)
-    was = np.array(
-        [
-            np.append(run, (OTHERS, UNALLOCATED))[detail.run],
-            device[detail.device],
-            device[detail.counting],
-        ]
-    )
+    run = np.append(run, (OTHERS, UNALLOCATED))
+    was = np.array([run[detail.run], device[detail.device], device[detail.counting]])
     # The last stands for the meters that the new page lacks.
     touched = np.arange(len(new.devices) + 1) == len(new.devices)
     remarked = np.zeros_like(touched)
@@ -48,10 +43,8 @@ def amended(made: Page, detail: Table, runs: Collection[str], devices: Collectio
     def by_meter(counting: Array, column: Array) -> Array:
         return np.bincount(counting % len(touched), column.sum(axis=0), len(touched))
 
-    then_j, now_j = (
-        by_meter(was[2], detail.joules[ENERGY]),
-        by_meter(new.counting, new.joules[ENERGY]),
-    )
+    then_j = by_meter(was[2], detail.joules[ENERGY])
+    now_j = by_meter(new.counting, new.joules[ENERGY])
     edges_j = by_meter(new.counting, new.doubts.get(_EDGES, 0 * new.joules[ENERGY]))
     touched |= np.abs(now_j - then_j) > _SAME * then_j + edges_j / len(new.edges_ns)
     bystanders = (new.run >= 0) & ~_of_runs(new, runs) & (remarked & ~touched)[new.counting]

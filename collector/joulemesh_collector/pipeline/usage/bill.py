@@ -47,10 +47,8 @@ def _tokenless_j(
         if unit.endswith("tokens"):
             made[piece, run] |= amount != 0
     for (piece, run), any_made in made.items():
-        yield (
-            run,
-            0.0 if any_made else float(table.joules[page.ENERGY][piece, table.run == run].sum()),
-        )
+        drawn_j = table.joules[page.ENERGY][piece]
+        yield run, 0.0 if any_made else float(drawn_j[table.run == run].sum())
 
 
 class Bill:
@@ -98,9 +96,8 @@ class Bill:
     def _periods_in(self, span: Window) -> Sequence[int]:
         """The edges between them."""
         edges = self._edges_ns
-        return edges[
-            max(1, bisect_right(edges, span[0])) : min(len(edges) - 1, bisect_left(edges, span[1]))
-        ]
+        last = bisect_left(edges, span[1], hi=len(edges) - 1)
+        return edges[bisect_right(edges, span[0], lo=1) : last]
 
     def _period_of(self, at_ns: int) -> int:
         return max(0, bisect_right(self._edges_ns, at_ns) - 1)
@@ -156,9 +153,7 @@ class Bill:
         if self._selected is None:
             return False
         wanted, logged = self._stored_numbers(of.table.runs) >= 0, self._walk.logged
-        in_log = logged and any(
-            run in logged and run not in self._selected for run in of.table.runs
-        )
+        in_log = logged and (logged.keys() - self._selected).intersection(of.table.runs)
         return bool(in_log or (wanted & (of.payer >= 0) & ~wanted[of.payer]).any())
 
     def _stored_numbers(self, run_ids: Names) -> Array:
@@ -195,9 +190,8 @@ class Bill:
         charged = runs[rows] != OTHERS
         # A factor that a site has dropped stays frozen in its runs, and not in the unallocated rows.
         alone = over is self._runs.site and self._site_has_factors
-        for key, amounts in self.pricing.of(
-            table, pieces, rows[charged], over, alone=alone
-        ).items():
+        priced = self.pricing.of(table, pieces, rows[charged], over, alone=alone)
+        for key, amounts in priced.items():
             columns[key] = np.zeros(len(rows))
             columns[key][charged] = amounts
         self.sums.add(period, runs[rows], table, rows, columns)

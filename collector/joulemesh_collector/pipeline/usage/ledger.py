@@ -9,7 +9,7 @@ import time
 from collections.abc import Collection, Iterator
 from contextlib import suppress
 from functools import cached_property
-from itertools import pairwise
+from itertools import compress, pairwise
 from typing import NamedTuple
 
 import msgspec
@@ -95,19 +95,16 @@ def settle(
 
     In a hurry the last may be less than an hour, and is made as soon as its time is over.
     """
-    deadline, present_ns = (
-        time.monotonic() + seconds,
-        Placer(store, now_ns=now_ns).home.wall_time(now_ns),
-    )
+    deadline = time.monotonic() + seconds
+    present_ns = Placer(store, now_ns=now_ns).home.wall_time(now_ns)
     until_ns = present_ns - (2 * MARGIN_NS if hurry else _SETTLED_NS)
     until_ns = min(
         -(-window[1] // PAGE_NS) * PAGE_NS, until_ns if hurry else until_ns // PAGE_NS * PAGE_NS
     )
     if (since_ns := max(0, window[0]) // PAGE_NS * PAGE_NS) >= until_ns:
         return None
-    ledger = Ledger(
-        store, KnownRuns(store, (since_ns, until_ns), now_ns, System()), (since_ns, until_ns)
-    )
+    hours = since_ns, until_ns
+    ledger = Ledger(store, KnownRuns(store, hours, now_ns, System()), hours)
     for span, entry in ledger.stretches():
         if time.monotonic() > deadline and span[0] >= since_ns + PAGE_NS:
             return span[0]
@@ -156,8 +153,11 @@ class Ledger:
         if entry and span[0] < self._horizon.removed_ns:
             return Settled(self._as_it_was(entry, changed))
         if entry and not changed and self._holds(span, entry):
-            if refresh and (fresh := self._refreshed(entry)):
-                self._store.put_page(span, summary_of(fresh), None)
+            stamps = self._index[0][self._runs.places(entry.page.table.runs)]
+            if refresh and not np.array_equal(stamps, entry.basis.stamps):
+                # So that the next look need not load the runs that have had marks since.
+                entry.basis.stamps = stamps
+                self._store.put_page(span, summary_of(entry), None)
             return Settled(entry.page)
         if not (make and (entry or self._walk.may_be_read(span))):
             return None
@@ -219,10 +219,7 @@ class Ledger:
         if entry.basis.devices == self._devices:
             return set()
         table = entry.page.table
-        return {
-            table.devices[n]
-            for n in np.flatnonzero(self._specs(table) != entry.basis.specs).tolist()
-        }
+        return set(compress(table.devices, self._specs(table) != entry.basis.specs))
 
     def _has_new_readings(self, basis: Basis) -> bool:
         return self._delivered_s(basis.line) > basis.delivered_s + _NEW_READINGS_S
@@ -257,9 +254,8 @@ class Ledger:
             for run in self._runs.index.values()
             for pod in [run.labels.get(sharing.POD_LABEL)]
         ]
-        stamps, starts, ends, loose = np.array(
-            [*rows, (-1, STAMP_LIMIT_NS, 0, 0)], np.int64
-        ).T.copy()
+        rows.append((-1, STAMP_LIMIT_NS, 0, False))
+        stamps, starts, ends, loose = np.array(rows, np.int64).T.copy()
         return stamps, starts, ends, loose > 0
 
     def _changed_runs(self, span: Window, entry: Entry) -> set[str]:
@@ -280,13 +276,6 @@ class Ledger:
             noted | {n for n in there if walk.is_noted(self._runs.load(runs[n]).run)}
         )
         return {run_ids[n] for n in np.flatnonzero((np.abs(now - then) > _SAME_S).any(axis=1))}
-
-    def _refreshed(self, entry: Entry) -> Entry | None:
-        """So that the next look need not load the runs that have had marks since."""
-        stamps = self._index[0][self._runs.places(entry.page.table.runs)]
-        if np.array_equal(stamps, entry.basis.stamps):
-            return None
-        return Entry(entry.page, replace(entry.basis, stamps=stamps))
 
     def _holdings(self, run_ids: Collection[str], line: Window, placer: Placer) -> Array:
         found = np.zeros((len(run_ids), 3))

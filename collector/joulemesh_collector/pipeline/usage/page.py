@@ -166,11 +166,6 @@ def summed(groups: Array, rows: Array, size: int) -> Array:
     return np.array([np.bincount(groups, row, size) for row in rows], float)
 
 
-def term_of(doubt: str) -> tuple[str, str]:
-    term, _, group = doubt.partition(" ")
-    return term, group
-
-
 class Sheet:
     """A table that is being written."""
 

@@ -79,13 +79,9 @@ class Pricing:
             return it_j * (system.pue or 1), it_j
         # A PUE stands for the cooling of a run as a whole, whichever device drew it.
         runs, payers = np.unique(table.run, return_inverse=True)
+        columns = energy_j, at_wall_j, *map(column, (page.OVERHEAD, page.ALL_IN, page.MIXED))
         all_j, wall_j, overhead_j, all_in_j, mixed_j = (
-            page.summed(payers, each + 0 * energy_j, len(runs))
-            for each in (
-                energy_j,
-                at_wall_j,
-                *map(column, (page.OVERHEAD, page.ALL_IN, page.MIXED)),
-            )
+            page.summed(payers, each + 0 * energy_j, len(runs)) for each in columns
         )
         paid_j, it_j = paid_for(system, wall_j, overhead_j, all_in_j), wall_j - overhead_j
         if system.pue:

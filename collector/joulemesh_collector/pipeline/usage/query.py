@@ -18,7 +18,6 @@ from joulemesh_proto.layouts import STAMP_LIMIT_NS
 from joulemesh_proto.v1.runs_pb2 import GetReportRequest, GetUsageRequest
 
 _LONGEST_DAYS = 1100
-_SEVERITIES = ("error", "warning", "info")
 
 
 def resolve(store: Store, book: RunBook, request: GetUsageRequest) -> GetUsageRequest:
@@ -79,9 +78,8 @@ def usage(store: Store, request: GetUsageRequest, now_ns: int) -> Usage:
         message = "The window has not ended yet, so this is its energy so far."
         findings.append(Finding("run_open", "info", message))
     if not bill.metered and request.selected and not findings:
-        findings.append(
-            Finding("no_runs", "warning", "No run that is selected lies in the window.")
-        )
+        message = "No run that is selected lies in the window."
+        findings.append(Finding("no_runs", "warning", message))
     elif not bill.metered:
         message = "No power meter was read in the window, so its energy is unknown."
         findings.append(Finding("no_meter", "error", message))
@@ -113,5 +111,5 @@ def usage(store: Store, request: GetUsageRequest, now_ns: int) -> Usage:
         currency=next(iter(currencies)) if len(currencies) == 1 else None,
         rows=sums.rows,
         unallocated=unallocated,
-        findings=sorted(findings, key=lambda finding: _SEVERITIES.index(finding.severity)),
+        findings=sorted(findings, key=Finding.rank),
     )

@@ -1,7 +1,7 @@
 """What a bill's reader must know about its readings, said once for all pieces of time."""
 
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterator
 
 import numpy as np
 
@@ -53,7 +53,7 @@ class Remarks:
     def __init__(self) -> None:
         self.simulated = False
         self._devices: dict[str, set[str]] = defaultdict(set)
-        self._unread_s: dict[bool, dict[str, float]] = {True: {}, False: {}}
+        self._unread_s: dict[bool, Counter[str]] = {True: Counter(), False: Counter()}
         self._metered, self._drawn = Numbers(), np.zeros((2, 0))
         self._of_meters: dict[tuple[str, str | None], Finding] = {}
         self.unended: dict[str, None] = {}
@@ -64,9 +64,7 @@ class Remarks:
         elif note.code == "simulated":
             self.simulated = True
         elif note.code == "unmetered":
-            unread_s = self._unread_s[bool(note.runs)]
-            for name in note.devices:
-                unread_s[name] = unread_s.get(name, 0.0) + note.seconds
+            self._unread_s[bool(note.runs)].update(dict.fromkeys(note.devices, note.seconds))
         else:
             self._devices[note.code].update(note.devices)
 
@@ -79,25 +77,25 @@ class Remarks:
     def findings(self) -> Iterator[Finding]:
         for code, (severity, message) in _SAID.items():
             if names := self._devices[code]:
-                yield Finding(code, severity, message.format(_folded(names)), _one(names))
+                yield _naming(names, code, severity, message)
         for held, seconds in self._unread_s.items():
             if seconds:
                 message = (
-                    f"{_folded(seconds)} had no power readings for"
+                    "{} had no power readings for"
                     f" {'up to ' * (len(seconds) > 1)}{units.duration(max(seconds.values()))}"
                     f" {'in which runs were there' if held else 'in which no run was there'}, so"
                     " that energy is missing. Check that its agent ran, and that it has a meter."
                 )
-                yield Finding("unmetered", "error" if held else "warning", message, _one(seconds))
+                yield _naming(seconds, "unmetered", "error" if held else "warning", message)
         drawn = zip(self._metered, *self._drawn.tolist(), strict=True)
         shares = {name: part_j / all_j for name, all_j, part_j in drawn if all_j > 0}
         if gaps := {name: share for name, share in shares.items() if share > _NOTABLE_ESTIMATE}:
             most = max(gaps.values())
             message = (
-                f"{'Up to ' * (len(gaps) > 1)}{most:.0%} of the energy of {_folded(gaps)} is"
+                f"{'Up to ' * (len(gaps) > 1)}{most:.0%} of the energy of {{}} is"
                 " estimated, across gaps in the readings. `measured_j` has the rest."
             )
-            yield Finding("gap", "error" if most > 0.5 else "warning", message, _one(gaps))
+            yield _naming(gaps, "gap", "error" if most > 0.5 else "warning", message)
         if self.unended:
             message = (
                 f"Nobody saw the end of {some(list(self.unended))}, so"
@@ -109,9 +107,6 @@ class Remarks:
             yield Finding("simulated", "info", "Readings of this window are simulated.")
 
 
-def _folded(names: Iterable[str]) -> str:
-    return nodeset.fold(sorted(names))
-
-
-def _one(names: Collection[str]) -> str | None:
-    return min(names) if len(names) == 1 else None
+def _naming(devices: Collection[str], code: str, severity: Severity, message: str) -> Finding:
+    only = min(devices) if len(devices) == 1 else None
+    return Finding(code, severity, message.format(nodeset.fold(sorted(devices))), only)

@@ -130,7 +130,7 @@ class Sums:
         energy_j, spread_j = sums.pop(ENERGY), sums.pop(_SPREAD, 0.0)
         measured_j = energy_j - sums.pop(page.ESTIMATED, 0.0) - sums.pop(page.DECLARED, 0.0)
         cost, co2e_kg, water_l = (None if math.isnan(n) else n for n in map(sums.pop, PRICED))
-        budget = Budget({page.term_of(name): each for name, each in sums.items()})
+        budget = Budget({name.partition(" ")[::2]: each for name, each in sums.items()})
         low_j, high_j = budget.interval(energy_j)
         work, work_j = self._known_work(working)
         tokenless_j = work.pop(TOKENLESS, None)

@@ -17,7 +17,7 @@ from joulemesh_collector.model.holder import Holder
 from joulemesh_collector.model.membership import Member, membership
 from joulemesh_collector.model.run import Run, Window, seconds_since
 from joulemesh_collector.model.system import System
-from joulemesh_collector.model.windows import common, united
+from joulemesh_collector.model.windows import common, length, united
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.query import delivery, pruned, requested
 from joulemesh_collector.pipeline.query.energy import energy
@@ -192,11 +192,9 @@ class Walk:
         imported: dict[str, list[Window]] = defaultdict(list)
         for stream in self._store.all_streams():
             run_id = stream.origin.run_id
-            if stream.origin.timebase != TIMEBASE_UNIX or not (
-                self._rest or self.is_wanted(run_id)
-            ):
-                continue
-            if self._store.find_run(run_id) == run_id:
+            imports = stream.origin.timebase == TIMEBASE_UNIX
+            needed = self._rest or self.is_wanted(run_id)
+            if imports and needed and self._store.find_run(run_id) == run_id:
                 each = load(run_id)
                 # A benchmark's power files are of its timed phase.
                 if timed := common(each.run.performance.windows, [whole]):
@@ -228,10 +226,7 @@ class Walk:
         readers = [holder for holder in holders if holder.id not in in_log]
         foreign = run.facts.company.others if run.facts.carried and run.facts.company else ()
         holders = [own.holder] if foreign else holders
-        every = {
-            *cuts,
-            *(edge for window in (*times, *(h.window for h in readers)) for edge in window),
-        }
+        every = set(cuts).union(*times, *(each.window for each in readers))
         edges_ns = sorted(at for at in every if any(a <= at <= b for a, b in times))
         runs, factors = {each.run.id: each for each in (own, *logged)}, self._runs.frozen(run.id)
         scene = _Scene(placer, run.members(), holders, runs, factors, readers, foreign)
@@ -306,7 +301,7 @@ class Walk:
             if scene.members[name].spec.declared_w:
                 continue
             times = united(each for there in held[name].values() for each in there)
-            if held_ns := sum(b - a for a, b in times):
+            if held_ns := length(times):
                 tally.note("unmetered", name, held_ns / 1e9, tuple(held[name]))
             idle_ns = window[1] - window[0] - held_ns
             if idle_ns and self._rest and scene.members[name].within in (None, *unmetered):

@@ -36,12 +36,8 @@ def spreadsheet(result: words.Shown) -> str:
     rows = []
     limits = words.gpu_limits_w(result)
     for each, (first, last), limits_w in zip(words.entries(result), own, limits, strict=True):
-        row: Record = {
-            "label": each.label,
-            "metric": result.metric,
-            **first,
-            "runs": len(each.runs),
-        }
+        row: Record = {"label": each.label, "metric": result.metric, **first}
+        row["runs"] = len(each.runs)
         row |= _ends("value", each.value) | {"unit": result.unit} | last
         row |= _ends("speed", each.speed) | {"speed_unit": result.speed_unit, "per": result.per}
         row |= _ends("energy_j", each.energy_j) | _ends("time_s", each.time_s)
@@ -54,15 +50,13 @@ def spreadsheet(result: words.Shown) -> str:
 
 def _of_points(result: Sweep) -> Iterator[tuple[Record, Record]]:
     for point in result.points:
-        yield (
-            {f"param.{name}": value for name, value in point.params.items()},
-            {
-                "best": point.params in result.best,
-                "frontier": point.frontier,
-                "best_within": point.params in result.best_within,
-                "failed": len(point.failures),
-            },
-        )
+        standing: Record = {
+            "best": point.params in result.best,
+            "frontier": point.frontier,
+            "best_within": point.params in result.best_within,
+            "failed": len(point.failures),
+        }
+        yield {f"param.{name}": value for name, value in point.params.items()}, standing
 
 
 def _of_groups(result: SideBySide) -> Iterator[tuple[Record, Record]]:

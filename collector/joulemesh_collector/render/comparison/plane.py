@@ -44,9 +44,9 @@ class Axis:
 class Spot:
     number: int
     """The group's place among all."""
-    x: tuple[float, float, float]
+    x: list[float]
     """The interval's low end, the mean, and its high end."""
-    y: tuple[float, float, float]
+    y: list[float]
     runs: list[tuple[float, float]]
 
 
@@ -71,15 +71,10 @@ def plane(result: words.Shown) -> Plane | None:
     xs = (v for _, ends, _, runs in known for v in (*ends, *(s for s, _ in runs)))
     ys = (v for _, _, ends, runs in known for v in (*ends, *(j for _, j in runs)))
     x, y = Axis.around(xs, 4, unit="" if rates else "s"), Axis.around(ys, unit="" if rates else "J")
-    spots = [
-        Spot(
-            number,
-            (x.place(across[0]), x.place(across[1]), x.place(across[2])),
-            (y.place(up[0]), y.place(up[1]), y.place(up[2])),
-            [(x.place(s), y.place(j)) for s, j in runs],
-        )
-        for number, across, up, runs in known
-    ]
+    spots = []
+    for number, x_ends, y_ends, runs in known:
+        dots = [(x.place(s), y.place(j)) for s, j in runs]
+        spots.append(Spot(number, list(map(x.place, x_ends)), list(map(y.place, y_ends)), dots))
     edge = {n for n, each in enumerate(entries) if isinstance(each, SweepPoint) and each.frontier}
     return Plane(x, y, spots, sorted((s for s in spots if s.number in edge), key=lambda s: s.x[1]))
 

@@ -84,9 +84,8 @@ def answer(result: Shown) -> str:
 
 
 def _winner(result: Result, label: str) -> str:
-    if result.higher_is_better:
-        return f"{label} gives the most {subject(result)}"
-    return f"{label} uses the least {subject(result)}"
+    how = "gives the most" if result.higher_is_better else "uses the least"
+    return f"{label} {how} {subject(result)}"
 
 
 def _comparison_answer(result: SideBySide) -> str:
