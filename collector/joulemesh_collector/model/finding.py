@@ -1,6 +1,6 @@
 """A coded remark on a result."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 from typing import Literal, get_args
 
 import msgspec
@@ -19,6 +19,11 @@ class Finding(msgspec.Struct, frozen=True):
 
     def rank(self) -> int:
         return get_args(Severity).index(self.severity)
+
+
+def sole(devices: Collection[str]) -> str | None:
+    """The device of a finding on these: none, if they are several."""
+    return min(devices) if len(devices) == 1 else None
 
 
 def some(names: Sequence[str], most: int = 3, *, apart: str = ", ") -> str:

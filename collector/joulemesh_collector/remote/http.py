@@ -151,10 +151,8 @@ class Client:
                 cause = error.__cause__ if isinstance(error, HTTPError) else error
                 # Servers close idle connections within seconds.
                 if not kept_open or isinstance(cause, TimeoutError):
-                    why = self._why(cause)
-                    raise UnavailableError(
-                        f"{self.endpoint.url} cannot be reached ({why})"
-                    ) from None
+                    message = f"{self.endpoint.url} cannot be reached ({self._why(cause)})"
+                    raise UnavailableError(message) from None
 
     def _exchange(self, target: str, body: bytes | None, headers: Mapping[str, str]) -> Answer:
         connection = self._connection

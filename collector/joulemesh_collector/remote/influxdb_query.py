@@ -3,6 +3,7 @@
 import re
 from contextlib import closing
 from dataclasses import dataclass
+from itertools import accumulate
 from urllib.parse import unquote
 
 import msgspec
@@ -86,11 +87,8 @@ def _unquoted(name: str) -> str:
 
 
 def _balanced(text: str) -> bool:
-    depth = 0
-    for bracket in re.findall(r"[()]", text):
-        if (depth := depth + (1 if bracket == "(" else -1)) < 0:
-            break
-    return depth == 0
+    depths = [0, *accumulate(1 if each == "(" else -1 for each in re.findall(r"[()]", text))]
+    return min(depths) == depths[-1] == 0
 
 
 class Points(msgspec.Struct):

@@ -29,10 +29,8 @@ class Writer:
         """After an `UnavailableError`, the next call goes on where this one stopped."""
         while self._bodies:
             body = self._bodies[-1]
-            if len(body) > self._body_bytes and (halves := _halves(body)):
-                self._bodies[-1:] = halves
-            else:
-                self._bodies[-1:] = self._left_of(body)
+            halves = _halves(body) if len(body) > self._body_bytes else []
+            self._bodies[-1:] = halves or self._left_of(body)
 
     def _left_of(self, body: bytes) -> list[bytes]:
         answer = self._post(body)
@@ -46,8 +44,7 @@ class Writer:
                     self._body_bytes = len(body) // 2
                 return halves
             # A wrong setting or a proxy may refuse everything alike, and then no point is to blame.
-            fields = {"rejected": True}
-            note = line_protocol.point(b"joulemesh_mirror ", fields, time.time_ns())
+            note = line_protocol.point(b"joulemesh_mirror ", {"rejected": True}, time.time_ns())
             if (probe := self._post(note)).status >= 300:
                 raise influxdb.refusal(self.client.endpoint, probe)
         self.rejections.append(influxdb.said(self.client.endpoint, answer))

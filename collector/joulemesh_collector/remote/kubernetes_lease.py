@@ -28,6 +28,7 @@ class Lease:
     def __init__(self, api: Api, name: str, duration_s: int) -> None:
         namespace, _, self._name = name.partition("/")
         self._all = f"/apis/coordination.k8s.io/v1/namespaces/{namespace}/leases"
+        self._own = f"{self._all}/{self._name}"
         self._api, self._duration_s = api, duration_s
         self._me = f"{socket.gethostname()}_{secrets.token_hex(4)}"
         self._version, self._changed_s = "", 0.0
@@ -41,17 +42,15 @@ class Lease:
         """Take or keep it, if it is to be had."""
         began_s = time.monotonic()
         try:
-            if not self._free():
-                self._held_until_s = 0.0
+            if self._free():
+                self._write(self._me)
+                # The last third is left for a write that is under way.
+                self._held_until_s = began_s + self._duration_s * 2 / 3
                 return
-            self._write(self._me)
         except ApiError as error:
             if error.status != 409:
                 raise
-            self._held_until_s = 0.0
-        else:
-            # The last third is left for a write that is under way.
-            self._held_until_s = began_s + self._duration_s * 2 / 3
+        self._held_until_s = 0.0
 
     def release(self) -> None:
         if self.held:
@@ -61,7 +60,7 @@ class Lease:
 
     def _free(self) -> bool:
         try:
-            lease = self._api.call("GET", f"{self._all}/{self._name}", _Lease)
+            lease = self._api.call("GET", self._own, _Lease)
         except ApiError as error:
             if error.status != 404:
                 raise
@@ -80,7 +79,5 @@ class Lease:
             "renewTime": datetime.now(UTC).strftime("%Y-%m-%dT%H:%M:%S.%fZ"),
         }
         body = {"metadata": {"name": self._name, "resourceVersion": self._version}, "spec": spec}
-        method, path = (
-            ("PUT", f"{self._all}/{self._name}") if self._version else ("POST", self._all)
-        )
+        method, path = ("PUT", self._own) if self._version else ("POST", self._all)
         self._version = self._api.call(method, path, _Lease, body).metadata.resource_version

@@ -10,7 +10,7 @@ from joulemesh_collector.analysis.accounting.meters import best, read_meters
 from joulemesh_collector.analysis.accounting.presence import STAMP_S, Holdings, Visit
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.series import Series
-from joulemesh_collector.model.finding import Finding, some
+from joulemesh_collector.model.finding import Finding, sole, some
 from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import Run
 from joulemesh_collector.model.stay import are_pods
@@ -133,7 +133,7 @@ def of_run(run: Run, accounts: Sequence[Account], spans: Sequence[Span]) -> Iter
             " so the run's own GPUs' energy is unknown. The agent must read those GPUs, and have"
             " the source `kubelet` (the chart's runs.ownGpus)."
         )
-        yield Finding("unknown_gpu", "warning", message, names[0] if len(names) == 1 else None)
+        yield Finding("unknown_gpu", "warning", message, sole(names))
     partly = [each for each in accounts if each.device.visits and each.spans != list(spans)]
     who = (
         "The run's pods were" if are_pods(run.stays) else "The job was suspended or shrank, and ran"
@@ -143,13 +143,13 @@ def of_run(run: Run, accounts: Sequence[Account], spans: Sequence[Span]) -> Iter
             f"{who} on {nodeset.fold(names)} for a part of its time, and only that part"
             " of each node's energy counts."
         )
-        yield Finding("part_time", "info", message, names[0] if len(names) == 1 else None)
+        yield Finding("part_time", "info", message, sole(names))
     if names := [each.device.name for each in partly if not each.counts]:
         message = (
             f"{who} on {nodeset.fold(names)} for a part of its time, but the meter"
             " around them counts throughout, so the total holds time in which the run was not there."
         )
-        yield Finding("part_time", "warning", message, names[0] if len(names) == 1 else None)
+        yield Finding("part_time", "warning", message, sole(names))
 
 
 def _some(pods: Iterable[str]) -> str:

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
 from typing import NamedTuple
 
 import numpy as np
 
-from joulemesh_collector.analysis.integrate import curve
 from joulemesh_collector.analysis.integrate.curve import Curve, Integral, Span
 from joulemesh_collector.model.trace import Floats
 
@@ -50,10 +48,6 @@ class Block:
     errors: dict[object, list[float]] = field(default_factory=dict, init=False)
     """Terms of the interval, once they are worked out for all rows."""
 
-    @classmethod
-    def without_rate(cls, at: Floats, values: Floats) -> "Block":
-        return cls(at, values, None, None, curve.constant(0))
-
     @property
     def rows(self) -> int:
         return 1 if self.values.ndim == 1 else len(self.values)
@@ -89,9 +83,5 @@ class Block:
         inside = self.at[slice(*self.at.searchsorted((start, end)))]
         return float(np.diff(np.concatenate(([start], inside, [end]))).max())
 
-    @cached_property
-    def _first_s(self) -> float:
-        return float(self.at[min(int(self.at.searchsorted(0)), len(self.at) - 1)])
-
     def first_in_run_s(self, row: int) -> float:
-        return self._first_s
+        return float(self.at.take(self.at.searchsorted(0), mode="clip"))

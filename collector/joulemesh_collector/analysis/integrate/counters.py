@@ -124,9 +124,8 @@ def _moves(at: Floats, totals: Floats, dense: Flags, least_s: float, channel: Ch
     after_stand = moves.stood & (seconds > GAP_FACTOR * max(least_s, median(seconds)))
     if after_stand.any():
         after_stand &= (moves.rises < 0) | _leaps(_paces(moves, least_s), channel)
-    return (
-        between(np.union1d(changes, changes[1:][after_stand] - 1)) if after_stand.any() else moves
-    )
+    last_stood = changes[1:][after_stand] - 1
+    return between(np.union1d(changes, last_stood)) if len(last_stood) else moves
 
 
 def _paces(moves: _Moves, least_s: float) -> Floats:

@@ -10,6 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from joulemesh_collector.model.trace import Floats, Stamps
+from joulemesh_collector.model.windows import length
 
 Span = tuple[float, float]
 """Seconds since the origin that the curves of one run share."""
@@ -110,18 +111,18 @@ class Curve:
         """One for each channel."""
         totals = self.total_at(np.array([edge for span in spans for edge in span]))
         amounts = (totals[..., 1::2] - totals[..., ::2]).reshape(np.size(self.before), -1)
-        measured, seconds = amounts, sum(end - start for start, end in spans)
+        measured, seconds = amounts, length(spans)
         for number, span in enumerate(spans):
             if holes := self.holes(*span):
                 totals, measured = self.total_at(np.ravel(holes)), measured.copy()
                 measured[:, number] -= (totals[..., 1::2] - totals[..., ::2]).sum(axis=-1)
-                seconds -= sum(end - start for start, end in holes)
+                seconds -= length(holes)
         each = zip(amounts.sum(axis=1).tolist(), measured.sum(axis=1).tolist(), strict=True)
         return [Integral(amount, vouched, max(0.0, seconds)) for amount, vouched in each]
 
     def holes(self, start: float, end: float) -> list[Span]:
         """The stretches of a window that are estimated, each whole."""
-        if self._measures(start, end) or end <= start:
+        if end <= start or (self.gapless and self.knots[0] <= start and end <= self.knots[-1]):
             return []
         knots = np.r_[-np.inf, self.knots, np.inf]
         whole = (self.knots[:-1] >= start) & (self.knots[1:] <= end)
@@ -181,9 +182,6 @@ class Curve:
     def gapless(self) -> bool:
         return bool(np.count_nonzero(self.dense) == len(self.dense))
 
-    def _measures(self, start: float, end: float) -> bool:
-        return bool(self.gapless and self.knots[0] <= start <= end <= self.knots[-1])
-
     @cached_property
     def _totals(self) -> Floats:
         """Up to each knot."""
@@ -221,9 +219,9 @@ def tidy(stamps_ns: Stamps, values: Floats, origin_ns: int) -> tuple[Floats, Flo
     return at, np.add.reduceat(values[..., order], firsts, axis=-1) / counts
 
 
-def slices(length: int, overlap: int = 0) -> Iterator[slice]:
+def slices(count: int, overlap: int = 0) -> Iterator[slice]:
     """For work on a long log, whose every intermediate array would be as large as its file."""
-    return (slice(at, at + _AT_ONCE + overlap) for at in range(0, length - overlap, _AT_ONCE))
+    return (slice(at, at + _AT_ONCE + overlap) for at in range(0, count - overlap, _AT_ONCE))
 
 
 def median(values: Floats) -> float:

@@ -72,8 +72,7 @@ def slowest_s(at: Floats, values: Floats) -> float | None:
     changes = _changes(values)
     if len(changes) < 2 or not ((values > values.min()) & (values < values.max())).any():
         return None
-    quickest_s = float(np.diff(at[changes]).min())
-    quickest_s = min(quickest_s, _SLOWEST_S)
+    quickest_s = min(float(np.diff(at[changes]).min()), _SLOWEST_S)
     steps = np.diff(at)
     # If most steps are longer than this, so is their median.
     if 2 * np.count_nonzero(1.5 * steps >= quickest_s) > len(steps):

@@ -12,6 +12,7 @@ from joulemesh_collector.analysis.integrate.curve import Curve, Flags, Indices, 
 from joulemesh_collector.analysis.integrate.rollup import HEAD, ROW
 from joulemesh_collector.analysis.integrate.series import Series, likeness, sensor_of
 from joulemesh_collector.model.trace import Floats, Trace
+from joulemesh_collector.model.windows import length
 from joulemesh_proto.channels import ENERGY, POWER_LIMIT, THROTTLE, UTILIZATION
 
 _MOST_SMEARED = 0.0005
@@ -108,13 +109,11 @@ class _Stack:
         self.dense = np.ones(self.bounds[-1], bool)
         first_s = pieces["head"]["first_s"][self.firsts]
         self._begins = pieces["head"]["first_s"] - first_s[self._node]
-        self.since, self.until = (
-            self._begins[:, None] + self.rows[n] for n in ("since_s", "until_s")
-        )
+        self.since = self._begins[:, None] + self.rows["since_s"]
+        self.until = self._begins[:, None] + self.rows["until_s"]
         self._join()
-        self.edges_s = (
-            np.array([each.edges_ns for each in nodes]) - 10**9 * first_s[:, None]
-        ) / 1e9
+        edges_ns = np.array([each.edges_ns for each in nodes])
+        self.edges_s = (edges_ns - 10**9 * first_s[:, None]) / 1e9
         run_s, distinct = np.unique(np.concatenate([np.ravel(each) for each in phases]), True)
         self.marks_s = self.edges_s[:, distinct]
         self.shifts_s = run_s - self.marks_s
@@ -191,19 +190,16 @@ class _Stack:
         """Of nodes that follow each other. `edges_s` has a row of the spans' edges for each."""
         floors = np.floor(edges_s)
         seconds, owners = floors.astype(np.intp)[..., None] + _AROUND, nodes[:, None, None]
-        pieces = (self._begins + _APART_S * self._node).searchsorted(
-            seconds + _APART_S * owners, "right"
-        )
+        laid_s = self._begins + _APART_S * self._node
+        pieces = laid_s.searchsorted(seconds + _APART_S * owners, "right")
         pieces = np.maximum(pieces - 1, self.firsts[owners])
         into = seconds - self._begins[pieces]
         inner = into.clip(0, self._knots[pieces] - 1)
         outer = np.where(into[..., None] < 0, self._before[owners], self._after[pieces])
-        totals = (
-            self._bases[pieces] + self._inner(pieces, inner) + outer * (into - inner)[..., None]
-        )
-        rates = far_left, left, middle, right, far_right = np.moveaxis(
-            np.diff(totals, axis=2), 2, 0
-        )
+        totals = self._bases[pieces] + self._inner(pieces, inner)
+        totals += outer * (into - inner)[..., None]
+        rates = np.moveaxis(np.diff(totals, axis=2), 2, 0)
+        far_left, left, middle, right, far_right = rates
         share = (edges_s - floors)[..., None]
         at_edges = totals[:, :, 2] + middle * share + steps.gain(rates, share, 1.0)
         # A step between steady levels is placed within its second.
@@ -221,10 +217,8 @@ class _Stack:
         smear = np.where(seam_s > 1, seam_s * np.ptp(rates, axis=0), smear).sum(axis=1)
         # A counter's rise is the same on any clock, and power the same for any length of second.
         own_s = (edges_s[:, 1::2] - edges_s[:, ::2]).sum(axis=1, keepdims=True)
-        pace = sum(end - start for start, end in spans) / np.maximum(own_s, 1e-9)
-        amounts = (at_edges[:, 1::2] - at_edges[:, ::2]).sum(axis=1) * np.where(
-            self.counts, 1, pace
-        )
+        pace = np.where(self.counts, 1, length(spans) / np.maximum(own_s, 1e-9))
+        amounts = (at_edges[:, 1::2] - at_edges[:, ::2]).sum(axis=1) * pace
         gained = (middle[:, 1::2] - middle[:, ::2]).sum(axis=1)
         return _Sums(amounts, *self._shared_out(nodes, edges_s), smear, gained, middle.sum(axis=1))
 
@@ -236,10 +230,9 @@ class _Stack:
         for start, end in zip(edges.T[::2, :, None], edges.T[1::2, :, None], strict=True):
             seconds += until.clip(start, end) - since.clip(start, end)
         shares, firsts = seconds / np.maximum(until - since, 1e-9), self.firsts[nodes] - own.start
-        readings, variance = (self.rows[name][own] * shares for name in ("readings", "variance"))
-        return np.add.reduceat(readings, firsts).round().astype(np.intp), np.add.reduceat(
-            variance, firsts
-        )
+        readings = np.add.reduceat(self.rows["readings"][own] * shares, firsts)
+        variance = np.add.reduceat(self.rows["variance"][own] * shares, firsts)
+        return readings.round().astype(np.intp), variance
 
     @cached_property
     def seconds(self) -> Floats:
@@ -272,18 +265,14 @@ class Rolled(Block):
         self._stack, self._node = stack, node
         self._own = slice(stack.firsts.item(node), stack.lasts.item(node) + 1)
         self._figures, self.values = {}, np.empty((len(stack.counts), 0))
+        self._first, self._end = stack.bounds[node : node + 2]
         self._unseen: dict[tuple[Span, ...], Unseen] = {}
-
-    @property
-    def _seconds(self) -> Floats:
-        return self._stack.seconds[slice(*self._stack.bounds[self._node : self._node + 2])]
 
     @cached_property
     def at(self) -> Floats:  # type: ignore[override]
-        stack, seconds = self._stack, self._seconds
-        at: Floats = seconds + np.interp(
-            seconds, stack.marks_s[self._node], stack.shifts_s[self._node]
-        )
+        marks_s, shifts_s = self._stack.marks_s[self._node], self._stack.shifts_s[self._node]
+        seconds = self._stack.seconds[self._first : self._end]
+        at: Floats = seconds + np.interp(seconds, marks_s, shifts_s)
         return at
 
     @cached_property
@@ -303,8 +292,7 @@ class Rolled(Block):
         return Block(self.at, self.values[0], steps.stepped(read), read, read)
 
     def _rates(self, rows: Sequence[int]) -> Floats:
-        first, end = self._stack.bounds[self._node : self._node + 2]
-        return self._stack.rates(tuple(rows))[first : end - 1]
+        return self._stack.rates(tuple(rows))[self._first : self._end - 1]
 
     def _curve(self, rates: Floats) -> Curve:
         dense = self._stack.dense[: rates.shape[-1]]
@@ -313,11 +301,11 @@ class Rolled(Block):
     def _sums(self, spans: tuple[Span, ...]) -> tuple[_Sums, int]:
         if (sums := self._stack.known.get(spans)) is not None:
             return sums, self._node
-        edges_s = np.interp(np.ravel(spans), self.at, self._seconds)
+        edges_s = np.interp(np.ravel(spans), self.at, self._stack.seconds[self._first : self._end])
         return self._stack.over(np.array([self._node]), edges_s[None], spans), 0
 
     def _work_out(self, spans: tuple[Span, ...]) -> Figures:
-        (sums, row), seconds = self._sums(spans), sum(end - start for start, end in spans)
+        (sums, row), seconds = self._sums(spans), length(spans)
         integrals = [Integral(amount, amount, seconds) for amount in sums.amounts[row].tolist()]
         return Figures(False, integrals, sums.readings[row].tolist())
 

@@ -12,6 +12,7 @@ from joulemesh_collector.analysis.integrate.curve import Curve, Flags, Indices, 
 from joulemesh_collector.analysis.integrate.series import Sensor, Series
 from joulemesh_collector.analysis.integrate.stalls import UNSEEN, Stall
 from joulemesh_collector.model.trace import Floats
+from joulemesh_collector.model.windows import common, length
 
 Z = 1.96
 """Standard deviations to a 95% half-width."""
@@ -63,8 +64,7 @@ def doubt(series: Series, spans: Sequence[Span]) -> Doubt:
     if not sensor.counts:
         between = _for_all(block, (lasting, sensor), lambda: _unseen(block, sensor, lasting))
         sampling = math.hypot(between[row], sampling)
-    has_holes = whole.measured_s < sum(end - start for start, end in lasting)
-    gaps = Z * _gaps(series, lasting) if has_holes else 0.0
+    gaps = Z * _gaps(series, lasting) if whole.measured_s < length(lasting) else 0.0
     return Doubt(sampling, edges, gaps, frozen_j, upward_j)
 
 
@@ -103,13 +103,7 @@ def _for_all(block: Block, key: object, work_out: Callable[[], Floats]) -> list[
 
 def stalled_s(series: Series, spans: Sequence[Span]) -> list[tuple[Stall, float]]:
     """Its stalls that reach into the spans, each with its seconds there."""
-    inside = [
-        (
-            stall,
-            sum(max(0.0, min(stall.end, end) - max(stall.start, start)) for start, end in spans),
-        )
-        for stall in series.stalls
-    ]
+    inside = ((each, length(common([(each.start, each.end)], spans))) for each in series.stalls)
     return [each for each in inside if each[1]]
 
 
@@ -129,10 +123,8 @@ def _lagged(curve: Curve, sensor: Sensor, spans: Sequence[Span]) -> Floats:
         weights[-window_s] = lag_s / window_s
     exact, *moved = _shifted(curve, spans, (0, *weights))
     gained = np.array(moved) - exact
-    most: Floats = np.abs(
-        (gained[..., 1::2] - gained[..., ::2]).sum(axis=-1).T * [*weights.values()]
-    )
-    return np.asarray(most.max(axis=-1))
+    by_shift = (gained[..., 1::2] - gained[..., ::2]).sum(axis=-1).T
+    return np.asarray(np.abs(by_shift * [*weights.values()]).max(axis=-1))
 
 
 def _inside(at: Floats, spans: Sequence[Span]) -> Flags:
@@ -180,7 +172,7 @@ def _unseen(block: Block, sensor: Sensor, spans: Sequence[Span]) -> Floats:
         return _student(inside.sum()) * np.sqrt(total)
     # Too few readings to judge their own scatter by.
     near = np.argsort(np.abs(at - np.mean(spans)))[:_NEIGHBOURS]
-    seconds = sum(end - start for start, end in spans)
+    seconds = length(spans)
     beside = near + np.array([[0], [1]])
     weights = (read.seconds[beside] * read.dense[beside]).mean(axis=0)
     whole_readings = min(1.0, seconds / max(weights.mean(), seconds / 1e9))
@@ -211,8 +203,7 @@ def _rounding(series: Series, spans: Sequence[Span]) -> float:
     few = len(shown) < 5 and step_w > 0.02 * shown[-1]
     if few or refresh.is_staircase(series.at, series.values, series.from_file):
         return 0.0  # A few levels far apart are the load's own, not the sensor's steps.
-    seconds = sum(end - start for start, end in spans)
-    return step_w / math.sqrt(12) * seconds * float(counts.max() / counts.sum()) ** 2
+    return step_w / math.sqrt(12) * length(spans) * float(counts.max() / counts.sum()) ** 2
 
 
 def _last_digit_j(totals: Floats) -> float:
@@ -281,7 +272,7 @@ def _gaps(series: Series, spans: Sequence[Span]) -> float:
         return 0.0
     seconds = np.diff(holes)[:, 0]
     filled_j = curve.total_at(holes[:, 1]) - curve.total_at(holes[:, 0])
-    whole, duration_s = curve.integrate(spans), sum(end - start for start, end in spans)
+    whole, duration_s = curve.integrate(spans), length(spans)
     if series.fill_error_w is not None:
         return series.fill_error_w * float(np.linalg.norm(seconds))
     if whole.measured_s <= 0:
@@ -289,7 +280,7 @@ def _gaps(series: Series, spans: Sequence[Span]) -> float:
     usual_w = whole.measured / whole.measured_s
     longest = np.argsort(seconds)[-20:]
     spread_w = np.full(len(holes), _spread_w(curve, spans, float(np.median(seconds))))
-    spread_w[longest] = [_spread_w(curve, spans, length) for length in seconds[longest]]
+    spread_w[longest] = [_spread_w(curve, spans, each) for each in seconds[longest]]
     variance = ((filled_j - usual_w * seconds) ** 2 + (spread_w * seconds) ** 2).sum()
     # The less was measured, the less it says about the rest.
     blind = UNSEEN / Z * float(filled_j.sum()) * (seconds.max() / duration_s)

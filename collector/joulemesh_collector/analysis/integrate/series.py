@@ -15,6 +15,7 @@ from joulemesh_collector.analysis.integrate.block import Block
 from joulemesh_collector.analysis.integrate.curve import Curve, Flags, Indices, Integral, Span
 from joulemesh_collector.analysis.integrate.stalls import Stall
 from joulemesh_collector.analysis.integrate.steps import stepped
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.trace import Floats, Trace
 from joulemesh_proto.channels import ENERGY, POWER, Channel
 
@@ -136,12 +137,9 @@ class Series(msgspec.Struct, eq=False, gc=False):
 
 def summed(series: Iterable[Series]) -> list[Block]:
     """A row for each of their blocks, which together are the sum of those channels."""
-    alike: dict[Block, list[Series]] = defaultdict(list)
-    for each in series:
-        alike[each.block].append(each)
     return [
         own[0].own if len(own) == 1 else block.summed([each.row for each in own])
-        for block, own in alike.items()
+        for block, own in grouped(series, lambda each: each.block).items()
     ]
 
 
@@ -213,22 +211,16 @@ def plain(
         repeats = np.add.reduceat(moves == 0, firsts, axis=1, dtype=np.int32)
         lively = (readings - 1 - repeats > refresh.LIVELY * readings) | (repeats == 0)
         lively &= repeats * longest_s < stalls.LEAST_STALL_S / 2
-    lows, highs = (
-        each.reduceat(rates, firsts, axis=1).T.tolist() for each in (np.minimum, np.maximum)
-    )
-    true = [
-        list(map(spikes.surely_true, *each)) for each in zip(channels, lows, highs, strict=True)
-    ]
-    found: Flags = lively.T & true
+    lows = np.minimum.reduceat(rates, firsts, axis=1).T.tolist()
+    highs = np.maximum.reduceat(rates, firsts, axis=1).T.tolist()
+    nodes = zip(channels, lows, highs, strict=True)
+    found: Flags = lively.T & [list(map(spikes.surely_true, *each)) for each in nodes]
     return found
 
 
 def _repaired(trace: Trace, origin_ns: int) -> Series:
-    stamps_ns, values = trace.stamps_ns, trace.values
-    if (
-        trace.channel.quantity != POWER
-        or not (false := spikes.false_readings(values, trace.channel)).any()
-    ):
+    channel, stamps_ns, values = trace.channel, trace.stamps_ns, trace.values
+    if channel.quantity != POWER or not (false := spikes.false_readings(values, channel)).any():
         return from_readings(trace, *curve.tidy(stamps_ns, values, origin_ns))
     series = from_readings(trace, *curve.tidy(stamps_ns[~false], values[~false], origin_ns))
     series.left_out = (stamps_ns[false] - origin_ns) / 1e9, values[false]
@@ -239,10 +231,11 @@ def from_readings(trace: Trace, at: Floats, values: Floats) -> Series:
     """Of one channel, with whatever repair its readings need."""
     channel, asked_s = trace.channel, trace.interval_s
     step_s = curve.usual_step_s(at, asked_s)
-    if channel.kind == "counter" and channel.quantity == ENERGY:
-        return _from_counter(trace, at, values, step_s)
-    if len(at) < 1 + (channel.kind == "counter"):
-        block = Block.without_rate(at, values)
+    counts_energy = channel.kind == "counter" and channel.quantity == ENERGY
+    if counts_energy and (counted := counters.from_counter(at, values, asked_s, channel)):
+        return _from_counter(trace, at, values, step_s, counted)
+    if counts_energy or len(at) < 1 + (channel.kind == "counter"):
+        block = Block(at, values, None, None, curve.constant(0))
         return Series(channel, trace, block, 0, sensor_of(channel, step_s), step_s, len(at))
     period_s = slowest_s = None
     meters = channel.meters_energy and channel.kind != "counter"
@@ -255,14 +248,12 @@ def from_readings(trace: Trace, at: Floats, values: Floats) -> Series:
     return Series(channel, trace, block, 0, sensor, sensor.refresh_s, len(at), stalls=stalled)
 
 
-def _from_counter(trace: Trace, at: Floats, totals: Floats, step_s: float) -> Series:
-    channel = trace.channel
-    sensor = sensor_of(channel, step_s)
-    if (counted := counters.from_counter(at, totals, trace.interval_s, channel)) is None:
-        return Series(channel, trace, Block.without_rate(at, totals), 0, sensor, step_s, len(at))
-    read, stalled, leaps = counted
+def _from_counter(
+    trace: Trace, at: Floats, totals: Floats, step_s: float, counted: counters.Counted
+) -> Series:
+    channel, (read, stalled, leaps) = trace.channel, counted
     moves_s = curve.median(read.seconds) if read.starts.any() else step_s
-    sensor = sensor._replace(refresh_s=moves_s)
+    sensor = sensor_of(channel, step_s)._replace(refresh_s=moves_s)
     if not sensor.jitter_s and not np.diff(totals).all():
         # A counter that sometimes stands still has moved at any time within the poll that shows it.
         sensor = sensor._replace(jitter_s=step_s / math.sqrt(12))

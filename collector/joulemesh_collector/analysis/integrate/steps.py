@@ -36,9 +36,8 @@ def gain(rates: Floats, into: Floats, seconds: Floats | float) -> Floats:
     steady = np.abs(far_left - left) + np.abs(far_right - right) < _FLAT * np.abs(right - left)
     # Both lines are 0 at their own end of the segment, and meet at the step.
     early, late = (left - middle) * into, (middle - right) * (seconds - into)
-    gained: Floats = np.where(np.abs(early) < np.abs(late), early, late) * (
-        steady & (early * late > 0)
-    )
+    between_levels = steady & (early * late > 0)
+    gained: Floats = np.where(np.abs(early) < np.abs(late), early, late) * between_levels
     return gained
 
 

@@ -40,8 +40,8 @@ def means_of(series: Series, origin_ns: int, step_s: float = STEP_S) -> Means | 
     jumps = np.abs(np.diff(np.diff(totals) / np.diff(fine))) * max(1.0, series.refresh_s) / 2
     strays = strays[:-1] + np.maximum(np.r_[0, jumps], np.r_[jumps, 0])
     flags = np.full(len(knots) - 1, _DENSE | _EXACT, np.uint8)
-    of_gaps = knots.searchsorted(since.round(6))[since.round(6) < until.round(6)]
-    flags[of_gaps] = _EXACT * best.exact[gaps][since.round(6) < until.round(6)]
+    lasting = since.round(6) < until.round(6)
+    flags[knots.searchsorted(since.round(6))[lasting]] = _EXACT * best.exact[gaps][lasting]
     doubt = sampling_error.doubt(series, [(start, end)]) if series.channel.meters_energy else None
     return Means(
         origin_ns + np.rint(knots * 1e6).astype(np.int64) * 1000,
@@ -66,9 +66,7 @@ class _Thinned(Block):
     """Two rows: the readings and the variance up to each knot."""
 
     def _within(self, spans: Sequence[Span]) -> list[float]:
-        return [
-            float(np.diff(np.interp(spans, self.at, row), axis=1).sum()) for row in self.running
-        ]
+        return [float(np.diff(np.interp(spans, self.at, row)).sum()) for row in self.running]
 
     def _work_out(self, spans: tuple[Span, ...]) -> Figures:
         return super()._work_out(spans)._replace(readings=[round(self._within(spans)[0])])
@@ -90,10 +88,8 @@ def series(trace: Trace, origin_ns: int) -> Series:
     for earlier, later in pairwise(pieces):
         whole += filter(None, [_seam(earlier, later, trace), later])
     knots_ns = np.concatenate([whole[0].knots_ns[:1], *(each.knots_ns[1:] for each in whole)])
-    at, (rates, strays, flags) = (
-        (knots_ns - origin_ns) / 1e9,
-        map(np.concatenate, zip(*(each[1:4] for each in whole), strict=True)),
-    )
+    at = (knots_ns - origin_ns) / 1e9
+    rates, strays, flags = map(np.concatenate, zip(*(each[1:4] for each in whole), strict=True))
     # No work is made up outside its counter's readings.
     outside = (0.0, 0.0) if counts and not channel.meters_energy else (rates[0], rates[-1])
     read = Curve(at, rates, rates, flags & _DENSE > 0, flags & _EXACT > 0, *outside)
@@ -130,10 +126,8 @@ def _steps(means: Means, first: int, last: int) -> Means:
     """The part of it between two of its knots."""
     knots_ns, own = means.knots_ns[first : last + 1], slice(first, last)
     read_ns = np.diff(means.knots_ns) * (means.flags & _DENSE)
-    share, later_s = (
-        read_ns[own].sum() / max(1, read_ns.sum()),
-        (knots_ns[0] - means.knots_ns[0]) / 1e9,
-    )
+    share = read_ns[own].sum() / max(1, read_ns.sum())
+    later_s = (knots_ns[0] - means.knots_ns[0]) / 1e9
     return Means(
         knots_ns,
         means.rates[own],
@@ -153,9 +147,7 @@ def _around(means: Means, others: Sequence[Means]) -> list[Means]:
     if (means.flags & _DENSE).all():
         return [means]
     steps = means.knots_ns.searchsorted([_first_ns(each) for each in others]) - 1
-    gaps = [
-        n for n in np.unique(steps) if 0 <= n < len(means.rates) and not means.flags[n] & _DENSE
-    ]
+    gaps = np.intersect1d(steps, np.flatnonzero(means.flags & _DENSE == 0))
     cuts = pairwise([-1, *gaps, len(means.rates)])
     return [_steps(means, gap + 1, last) for gap, last in cuts if gap + 1 < last]
 

@@ -8,7 +8,7 @@ from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.accounting.meters import Meter
 from joulemesh_collector.analysis.integrate.curve import Span
 from joulemesh_collector.analysis.integrate.series import Series
-from joulemesh_collector.model.finding import Finding, Severity
+from joulemesh_collector.model.finding import Finding, Severity, sole
 from joulemesh_proto import nodeset
 from joulemesh_proto.channels import UNSTATED
 
@@ -68,7 +68,7 @@ def _extent(accounts: Sequence[Account]) -> Iterator[Finding]:
             f"Only parts of {nodeset.fold(names)} were metered ({', '.join(parts)}), so the total is"
             " not the whole system's. A BMC (IPMI or Redfish) or a PDU gives a whole node's power."
         )
-        yield Finding("partial", "warning", message, names[0] if len(names) == 1 else None)
+        yield Finding("partial", "warning", message, sole(names))
 
 
 def _no_interconnect(accounts: Sequence[Account]) -> Iterator[Finding]:
@@ -93,7 +93,7 @@ def _nodes_without_gpus(accounts: Sequence[Account]) -> Iterator[Finding]:
             f"No GPU of {nodeset.fold(names)} was read. If there are any, the GPUs' energy is too"
             " low, and the work per GPU joule too high."
         )
-        yield Finding("part_missing", "warning", message, names[0] if len(names) == 1 else None)
+        yield Finding("part_missing", "warning", message, sole(names))
 
 
 def _silent_parts(account: Account) -> Iterator[Finding]:

@@ -31,7 +31,7 @@ def combined(files: Sequence[File]) -> tuple[list[Trace], list[Finding]]:
     traces: list[Trace] = []
     findings: list[Finding] = []
     for number, log in enumerate(logs, 1):
-        added = _joined(log)
+        added = list(map(_joined, grouped(chain(*log), _identity).values()))
         findings += _rivals(traces, added)
         traces += _renamed(added, traces, number)
     return traces, findings
@@ -54,21 +54,17 @@ def _fit(one: Trace, other: Trace) -> bool:
     end = min(one.stamps_ns.max(), other.stamps_ns.max())
     if start >= end:
         return True
-    shared = []
-    for trace in (one, other):
-        inside = (trace.stamps_ns >= start) & (trace.stamps_ns <= end)
-        shared.append(
-            set(zip(trace.stamps_ns[inside].tolist(), trace.values[inside].tolist(), strict=True))
-        )
-    return shared[0] == shared[1]
+    return _between(one, start, end) == _between(other, start, end)
 
 
-def _joined(log: list[File]) -> list[Trace]:
-    by_channel = grouped(chain(*log), _identity)
-    return [_one(pieces) if len(pieces) > 1 else pieces[0] for pieces in by_channel.values()]
+def _between(trace: Trace, start: int, end: int) -> set[tuple[int, float]]:
+    inside = (trace.stamps_ns >= start) & (trace.stamps_ns <= end)
+    return set(zip(trace.stamps_ns[inside].tolist(), trace.values[inside].tolist(), strict=True))
 
 
-def _one(pieces: list[Trace]) -> Trace:
+def _joined(pieces: list[Trace]) -> Trace:
+    if len(pieces) == 1:
+        return pieces[0]
     pieces = sorted(pieces, key=lambda piece: piece.stamps_ns.min(initial=np.iinfo(np.int64).max))
     stamps_ns, values = pieces[0].stamps_ns, pieces[0].values
     for piece in pieces[1:]:
@@ -102,9 +98,8 @@ def _renamed(added: list[Trace], earlier: list[Trace], number: int) -> list[Trac
 
 def _rivals(earlier: list[Trace], added: list[Trace]) -> list[Finding]:
     def placed(channel: Channel) -> bool:
-        return channel.meters_energy and bool(
-            channel.part or channel.boundary not in PART_BOUNDARIES
-        )
+        known = bool(channel.part) or channel.boundary not in PART_BOUNDARIES
+        return channel.meters_energy and known
 
     sources = {trace.channel.part: trace.source for trace in earlier if placed(trace.channel)}
     for trace in added:

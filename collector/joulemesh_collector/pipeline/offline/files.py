@@ -99,7 +99,7 @@ def load(request: FileRequest) -> list[Recording]:
         raise InputError("--column: none of the power files has columns; leave it out")
     recordings = [
         power_files.added(each, [*logs, *_fetched(request, each.run)])
-        for each in recordings or [_bare(power[0][1] if power else _server_kind(request))]
+        for each in recordings or [_bare(request, power)]
     ]
     _check_devices(request, recordings)
     several = len(recordings) > 1
@@ -141,13 +141,13 @@ def _fetched(request: FileRequest, run: Run) -> list[PowerFile]:
     ]
 
 
-def _server_kind(request: FileRequest) -> Path:
-    return Path("influxdb" if isinstance(request.servers[0][1], Database) else "prometheus")
-
-
-def _bare(path: Path) -> Recording:
-    """A run of power files alone, which has no devices or phases yet."""
-    return Recording(Run(id="", name=text.stem(path), devices=(), phases=()), [])
+def _bare(request: FileRequest, power: Sequence[tuple[str, Path]]) -> Recording:
+    """A run of power files or servers alone, which has no devices or phases yet."""
+    if power:
+        name = text.stem(power[0][1])
+    else:
+        name = "influxdb" if isinstance(request.servers[0][1], Database) else "prometheus"
+    return Recording(Run(id="", name=name, devices=(), phases=()), [])
 
 
 def _check_dated(request: FileRequest, logs: Sequence[PowerFile], has_log: bool) -> None:
@@ -271,9 +271,7 @@ def _windowed(run: Run, traces: list[Trace], request: FileRequest, own: list[Win
     if placed := anchoring.anchored(run, request.start_ns, request.end_ns):
         return placed
     stamps = [int(edge(t.stamps_ns)) for t in traces for edge in (np.min, np.max) if len(t.values)]
-    edges = (
-        [edge for window in run.performance.windows for edge in window] if run.phases else stamps
-    )
+    edges = list(chain(*run.performance.windows)) if run.phases else stamps
     start = min(edges, default=None) if request.start_ns is None else request.start_ns
     end = max(edges, default=None) if request.end_ns is None else request.end_ns
     if start is None or end is None or end <= start:

@@ -39,10 +39,8 @@ def read(files: Sequence[tuple[str, Path]], options: FileOptions) -> list[PowerF
             by_stem = not named and spec.name == used.device
             for other, other_by_stem in seen[spec.name]:
                 # a/power.csv and b/power.csv are more likely two machines than one.
-                apart = (
-                    by_stem and other_by_stem and path.resolve().parent != other.resolve().parent
-                )
-                if apart or path.resolve() == other.resolve():
+                here, there = path.resolve(), other.resolve()
+                if here == there or (by_stem and other_by_stem and here.parent != there.parent):
                     raise InputError(
                         f"two power files are of {spec.name} ({other} and {path}); give each once,"
                         " named with --power DEVICE=FILE"
@@ -136,17 +134,11 @@ def added(recording: Recording, logs: Sequence[PowerFile]) -> Recording:
         combined, found = combining.combined([file.traces for file in files])
         findings += [*found, *_duplicates(combined, traces)]
         traces += combined
-    run = msgspec.structs.replace(
-        run,
-        devices=tuple(dict.fromkeys([*run.devices, *named])),
-        system=msgspec.structs.replace(run.system, device=tuple(specs)),
-        facts=msgspec.structs.replace(
-            run.facts,
-            suite=_rescored(recording, named),
-            findings=tuple(findings),
-            files=(*run.facts.files, *(log.description for log in logs if log.description)),
-        ),
-    )
+    read = (*run.facts.files, *(log.description for log in logs if log.description))
+    run = run.with_facts(suite=_rescored(recording, named), findings=tuple(findings), files=read)
+    devices = tuple(dict.fromkeys([*run.devices, *named]))
+    system = msgspec.structs.replace(run.system, device=tuple(specs))
+    run = msgspec.structs.replace(run, devices=devices, system=system)
     return replace(recording, run=run, traces=traces)
 
 
@@ -167,9 +159,8 @@ def _rescored(recording: Recording, logs: Mapping[str, list[PowerFile]]) -> Trai
 def _duplicates(traces: Sequence[Trace], others: Sequence[Trace]) -> list[Finding]:
     for trace in (each for each in traces if each.channel.meters_energy and len(each.values)):
         for other in others:
-            if np.array_equal(trace.stamps_ns, other.stamps_ns) and np.array_equal(
-                trace.values, other.values
-            ):
+            same_times = np.array_equal(trace.stamps_ns, other.stamps_ns)
+            if same_times and np.array_equal(trace.values, other.values):
                 device, twin = trace.channel.device, other.channel.device
                 message = (
                     f"{device} and {twin} have the very same readings, and both were counted. If"

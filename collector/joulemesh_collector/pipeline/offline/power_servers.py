@@ -78,9 +78,8 @@ def _of_prometheus(
         )
 
     if not (metrics := fetch(selectors or [metric_meters.KNOWN])):
-        raise _none(
-            server.url, "samples", " or ".join(selectors) or "any known power metric", spans
-        )
+        asked = " or ".join(selectors) or "any known power metric"
+        raise _none(server.url, "samples", asked, spans)
     if any(metric.name == exporters.HWMON for metric in metrics):
         metrics += fetch(metric_meters.ABOUT_HWMON)
     return prometheus.power_file(log, metrics, named or "prometheus")

@@ -47,19 +47,14 @@ def _moved(log: PowerFile, first: dict[str, Channel]) -> list[PowerFile]:
                 modules[channel.device, channel.within] = home.device
     if not homes:
         return [log]
-
-    def at_home(trace: Trace) -> Trace:
-        channel = trace.channel
-        if home := homes.get((channel.device, channel.part)):
-            channel = structs.replace(channel, device=home.device, part=home.part)
-        elif device := modules.get((channel.device, channel.part)):
-            channel = structs.replace(channel, device=device)
-        return replace(trace, channel=channel)
-
     pieces: dict[tuple[str, str], list[Trace]] = defaultdict(list)
     for trace in log.traces:
-        moved = at_home(trace)
-        pieces[trace.channel.device, moved.channel.device].append(moved)
+        channel = trace.channel
+        if (place := (channel.device, channel.part)) in homes:
+            channel = structs.replace(channel, device=homes[place].device, part=homes[place].part)
+        elif place in modules:
+            channel = structs.replace(channel, device=modules[place])
+        pieces[trace.channel.device, channel.device].append(replace(trace, channel=channel))
     gone = {was for was, _ in pieces} - {now for _, now in pieces}
     findings = [structs.replace(f, device=None) if f.device in gone else f for f in log.findings]
     if left := sorted({device for (device, _), home in homes.items() if home.device != device}):

@@ -5,7 +5,8 @@ from collections.abc import Callable, Collection
 from dataclasses import dataclass, replace
 from itertools import combinations
 
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import Finding, sole
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import Run, Window
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.clocks.stream_clock import StreamClock
@@ -152,8 +153,7 @@ def shortfalls(store: Store, run: Run, found: list[Supplier]) -> list[Finding]:
     """Why the run's readings are not all there. Any of these makes its report incomplete."""
     findings = []
     read = {name for supplier in found for name in supplier.devices}
-    late = awaited(store, run, found)
-    for name in late:
+    for name in awaited(store, run, found):
         if name in read:
             message = (
                 f"{name} has not delivered up to the end of the run. If its agent is cut off, the"
@@ -166,28 +166,22 @@ def shortfalls(store: Store, run: Run, found: list[Supplier]) -> list[Finding]:
                 " runs and reaches this collector."
             )
             findings.append(Finding("unknown_device", "error", message, name))
-    by_agent: dict[str, list[Supplier]] = defaultdict(list)
     for supplier in found:
-        by_agent[supplier.stream.origin.agent].append(supplier)
         findings += _losses(store, supplier, run.span_on(supplier.devices))
-    for agent, lives in by_agent.items():
+    for agent, lives in grouped(found, lambda each: each.stream.origin.agent).items():
         if not any(life.stream.origin.run_id for life in lives):
-            findings += _duplicates(agent, lives, run.span) or _absences(
-                store, agent, lives, run.span_on(_united(lives))
-            )
+            span = run.span_on(_united(lives))
+            findings += _duplicates(agent, lives, run.span) or _absences(store, agent, lives, span)
         elif not run.open:
-            findings += [_cut_short(life) for life in lives if _ends_with_run(life, run)]
+            ended = (life for life in lives if life.last_ns <= run.span[1] + _SLACK_NS)
+            findings += [_cut_short(life) for life in ended if not life.stream.final]
     return findings
 
 
-def _about(devices: list[str]) -> tuple[str, str | None]:
-    return nodeset.fold(devices), devices[0] if len(devices) == 1 else None
-
-
 def _lost(loss: Loss, devices: list[str]) -> Finding:
-    names, device = _about(devices)
+    names = nodeset.fold(devices)
     message = f"{loss.batches} batches of readings of {names} are lost, because {loss.reason}."
-    return Finding("lost_batches", "error", message, device)
+    return Finding("lost_batches", "error", message, sole(devices))
 
 
 def _losses(store: Store, supplier: Supplier, span: Window) -> list[Finding]:
@@ -199,42 +193,34 @@ def _losses(store: Store, supplier: Supplier, span: Window) -> list[Finding]:
     ]
 
 
-def _ends_with_run(life: Supplier, run: Run) -> bool:
-    return not life.stream.final and life.last_ns <= run.span[1] + _SLACK_NS
-
-
 def _cut_short(life: Supplier) -> Finding:
-    names, device = _about(life.devices)
     message = (
-        f"The process that measured {names} did not see the run end, so the run ends with its last"
-        " stored reading. What the command used after that is missing."
+        f"The process that measured {nodeset.fold(life.devices)} did not see the run end, so the run"
+        " ends with its last stored reading. What the command used after that is missing."
     )
-    return Finding("agent_down", "error", message, device)
+    return Finding("agent_down", "error", message, sole(life.devices))
 
 
 def _duplicates(agent: str, lives: list[Supplier], span: Window) -> list[Finding]:
     def at_once(earlier: Supplier, later: Supplier) -> bool:
         shared_ns = min(earlier.last_ns, later.last_ns, span[1]) - max(later.first_ns, span[0])
-        if earlier.stream.origin.boot_id == later.stream.origin.boot_id:
-            # Two starts on one clock whose stamps do not overlap, however they were placed.
-            ended, began = earlier.stream.last_ns or 0, later.stream.first_ns or 0
-            if 0 <= began - ended <= _WALL_SLACK_NS:
-                return False
-        bounds = (
-            earlier.clock.bound_s(earlier.stream.last_ns or 0),
-            later.clock.bound_s(later.stream.first_ns or 0),
-        )
+        ended, began = earlier.stream.last_ns or 0, later.stream.first_ns or 0
+        # Two starts on one clock whose stamps do not overlap, however they were placed.
+        one_clock = earlier.stream.origin.boot_id == later.stream.origin.boot_id
+        if one_clock and 0 <= began - ended <= _WALL_SLACK_NS:
+            return False
+        bounds = earlier.clock.bound_s(ended), later.clock.bound_s(began)
         doubt_ns = sum(_WALL_SLACK_NS if bound is None else bound * 1e9 for bound in bounds)
         return shared_ns > min(_SLACK_NS + doubt_ns, _WALL_SLACK_NS)
 
     if not any(at_once(*pair) for pair in combinations(lives, 2)):
         return []
-    names, device = _about(_united(lives))
+    devices = _united(lives)
     message = (
-        f"Two agents called {agent} ran at once, so their readings of {names} are mixed up."
-        " Give each agent its own `node`."
+        f"Two agents called {agent} ran at once, so their readings of {nodeset.fold(devices)} are"
+        " mixed up. Give each agent its own `node`."
     )
-    return [Finding("duplicate_agent", "error", message, device)]
+    return [Finding("duplicate_agent", "error", message, sole(devices))]
 
 
 def _absences(store: Store, agent: str, lives: list[Supplier], span: Window) -> list[Finding]:
@@ -251,12 +237,13 @@ def _absences(store: Store, agent: str, lives: list[Supplier], span: Window) -> 
     )
     if down_ns <= _SLACK_NS and not killed:
         return []
-    names, device = _about(_united(lives))
+    devices = _united(lives)
     message = (
         f"The agent {agent} was not running, or its readings are gone, for {down_ns / 1e9:.2f} s of"
-        f" the run, so {names} went unread for that time."
+        f" the run, so {nodeset.fold(devices)} went unread for that time."
     )
-    return [Finding("agent_down", "error", message, device), *_vanished(store, agent, lives, span)]
+    down = Finding("agent_down", "error", message, sole(devices))
+    return [down, *_vanished(store, agent, lives, span)]
 
 
 def _vanished(store: Store, agent: str, lives: list[Supplier], span: Window) -> list[Finding]:

@@ -7,6 +7,7 @@ from itertools import islice, pairwise
 from joulemesh_collector.analysis.accounting.account import Account
 from joulemesh_collector.analysis.integrate.series import Series
 from joulemesh_collector.analysis.report.devices import device_of, sound_accounts
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.membership import Member, families
 from joulemesh_collector.model.run import Window, seconds_since
 from joulemesh_collector.model.trace import Trace
@@ -14,7 +15,7 @@ from joulemesh_collector.pipeline.clocks import alignment
 from joulemesh_collector.pipeline.clocks.clock_mapping import Placer
 from joulemesh_collector.pipeline.query import delivery, rollups
 from joulemesh_collector.pipeline.query.delivery import Supplier
-from joulemesh_collector.pipeline.query.reading import Reader, identity, joined
+from joulemesh_collector.pipeline.query.reading import Reader, any_within, identity, joined
 from joulemesh_collector.store.interface import Store
 from joulemesh_proto import layouts
 from joulemesh_proto.channels import Role
@@ -81,9 +82,8 @@ class Readings:
                 self._by_device[name].append(reader)
         width = sum(len(each.channels) for one in readers[:1] for each in one.layouts.values())
         self._at_once = max(1, min(_MOST_AT_ONCE, int(_VALUES_AT_ONCE / max(1, width * seconds))))
-        self._waiting = iter(
-            dict.fromkeys(each for name in devices for each in self._by_device[name])
-        )
+        in_turn = dict.fromkeys(each for name in devices for each in self._by_device[name])
+        self._waiting = iter(in_turn)
         self._rolled: dict[Reader, dict[int, Sequence[Series | None]]] = {}
         self._held: dict[Reader, dict[str, list[Trace | Series]]] = {}
 
@@ -92,9 +92,7 @@ class Readings:
         own: list[Trace | Series] = []
         for reader in self._by_device[device]:
             if reader not in self._held:
-                self._held[reader] = defaultdict(list)
-                for each in self._read(reader):
-                    self._held[reader][each.channel.device].append(each)
+                self._held[reader] = grouped(self._read(reader), lambda each: each.channel.device)
             own += self._held[reader].pop(device, ())
         if (readings := _joined(own, self._window)) is not None:
             return readings
@@ -127,9 +125,8 @@ class Readings:
         edges_ns = [edge for windows in phases for window in windows for edge in window]
         found = {reader: reader.rollups(edges_ns) for reader in readers}
         spans = [[seconds_since(self._window[0], each) for each in windows] for windows in phases]
-        made = iter(
-            rollups.series([each for own in found.values() for each in own.values()], spans)
-        )
+        gathered = [each for own in found.values() for each in own.values()]
+        made = iter(rollups.series(gathered, spans))
         self._rolled |= {reader: {key: next(made) for key in own} for reader, own in found.items()}
 
 
@@ -157,15 +154,12 @@ def _joined(readings: Sequence[Trace | Series], span: Window) -> Sequence[Trace 
     """One for each channel. None if a channel's rollups are not all that was read of it in the span."""
     if len({each.channel.name for each in readings}) == len(readings):
         return readings
-    pieces: dict[tuple[str, ...], list[Trace | Series]] = defaultdict(list)
-    for each in readings:
-        pieces[identity(each.channel)].append(each)
     found: list[Trace | Series] = []
-    for same in pieces.values():
+    for same in grouped(readings, lambda each: identity(each.channel)).values():
         traces = [each for each in same if isinstance(each, Trace)]
         rolled = [each for each in same if isinstance(each, Series)]
-        inside = any(((t.stamps_ns >= span[0]) & (t.stamps_ns <= span[1])).any() for t in traces)
-        if len(rolled) > 1 or (rolled and (inside or any(t.thinned for t in traces))):
+        rivals = (trace.thinned or any_within(trace.stamps_ns, span) for trace in traces)
+        if len(rolled) > 1 or (rolled and any(rivals)):
             return None
         found += rolled or joined(traces)
     return found

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable
 
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import Finding, sole
 from joulemesh_collector.model.run import Run, Window
 from joulemesh_collector.pipeline.query.delivery import Supplier
 from joulemesh_collector.pipeline.query.reading import Reader
@@ -33,7 +33,7 @@ def findings(store: Store, run: Run, found: Iterable[Supplier]) -> list[Finding]
         " energy and work are not all measured. `joulemesh usage` still has them by the quarter of"
         " an hour. For a report, restore a backup that has them into another folder."
     )
-    return [Finding("pruned", "error", message, min(names) if len(names) == 1 else None)]
+    return [Finding("pruned", "error", message, sole(names))]
 
 
 def thinned(readers: Iterable[Reader]) -> list[Finding]:
@@ -43,4 +43,4 @@ def thinned(readers: Iterable[Reader]) -> list[Finding]:
         f"Readings of {nodeset.fold(sorted(names))} in this time were thinned to a mean for each"
         " minute. The interval allows for that, and peaks are those of minutes."
     )
-    return [Finding("thinned", "info", message, min(names) if len(names) == 1 else None)]
+    return [Finding("thinned", "info", message, sole(names))]

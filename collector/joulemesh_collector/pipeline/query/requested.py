@@ -95,9 +95,8 @@ def window(store: Store, request: GetReportRequest, now_ns: int) -> tuple[Run, P
     """As `runs add` would have stored it, but never past the present."""
     present_ns = Placer(store, now_ns=now_ns).home.wall_time(now_ns)
     until_ns = min(request.end_ns, present_ns) if request.HasField("end_ns") else present_ns
-    since_ns = (
-        max(0, until_ns - round(request.last_s * 1e9)) if request.last_s else request.start_ns
-    )
+    last_ns = round(request.last_s * 1e9)
+    since_ns = max(0, until_ns - last_ns) if request.last_s else request.start_ns
     if since_ns >= until_ns:
         raise InputError(
             f"the window starts at {iso_time(since_ns)}, and it is only {iso_time(present_ns)};"

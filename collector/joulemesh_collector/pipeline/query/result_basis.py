@@ -37,7 +37,7 @@ def _method() -> str:
 METHOD = _method()
 
 
-class Basis(msgspec.Struct, frozen=True, kw_only=True):
+class Basis(msgspec.Struct, frozen=True):
     """It names streams by their spools, which stay the same when a store is moved."""
 
     method: str
@@ -65,11 +65,8 @@ def marks_digest(store: Store, run_id: str) -> str:
 
 
 def outset(store: Store, run: Run, placer: Placer, now_ns: int) -> Outset:
-    return Outset(
-        marks_digest(store, run.id),
-        _context(store, run, placer, now_ns),
-        placer.own_streams or store.device_streams(run.members()),
-    )
+    marks, context = marks_digest(store, run.id), _context(store, run, placer, now_ns)
+    return Outset(marks, context, placer.own_streams or store.device_streams(run.members()))
 
 
 def take(store: Store, run: Run, placer: Placer, seen: Outset, found: Sequence[Supplier]) -> Basis:
@@ -107,14 +104,7 @@ def take(store: Store, run: Run, placer: Placer, seen: Outset, found: Sequence[S
         for epoch, times in carried.items()
         for at_ns in (min(times), max(times))
     ]
-    return Basis(
-        method=METHOD,
-        marks=seen.marks,
-        context=seen.context,
-        bridges=bridges,
-        cursors=cursors,
-        clocked=clocked,
-    )
+    return Basis(METHOD, seen.marks, seen.context, bridges, cursors, clocked)
 
 
 def holds(basis: Basis, run: Run, placer: Placer, seen: Outset) -> bool:

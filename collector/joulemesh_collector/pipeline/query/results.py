@@ -30,15 +30,13 @@ _UNREADABLE = msgspec.DecodeError, zlib.error
 
 def awaited_devices(store: Store, request: GetReportRequest, now_ns: int) -> list[str]:
     """Those worth waiting for, of a resolved request. A current result shows that there are none."""
-    return [
-        name
-        for run, placer in requested.runs(store, request, now_ns)
-        if not (
-            placer.own_streams or (_as_stored(request) and _current(store, run, placer, now_ns))
-        )
-        for found in [delivery.suppliers(store, run.members(), run.span, placer)]
-        for name in delivery.awaited(store, run, found)
-    ]
+    late = []
+    for run, placer in requested.runs(store, request, now_ns):
+        if placer.own_streams or (_as_stored(request) and _current(store, run, placer, now_ns)):
+            continue
+        found = delivery.suppliers(store, run.members(), run.span, placer)
+        late += delivery.awaited(store, run, found)
+    return late
 
 
 def report(store: Store, request: GetReportRequest, now_ns: int) -> Report:
@@ -128,10 +126,8 @@ def _current(store: Store, run: Run, placer: Placer, now_ns: int) -> Result | No
 
 def _final(store: Store, run: Run, placer: Placer) -> Result | None:
     """The result of a run whose readings retention has reached. Only a new mark replaces it."""
-    if (
-        placer.own_streams
-        or run.span[0] + placer.wall.shift_at(run.span[0]) >= Horizon.of(store).thinned_ns
-    ):
+    start_ns = run.span[0] + placer.wall.shift_at(run.span[0])
+    if placer.own_streams or start_ns >= Horizon.of(store).thinned_ns:
         return None
     basis = _basis_of(result := store.result(run.id))
     same = basis and basis.marks == result_basis.marks_digest(store, run.id)

@@ -100,7 +100,7 @@ def series(
 def _complete(alike: Sequence[tuple[Gathered, list[Channel]]]) -> None:
     """Adds to the stored rollups those of the readings between and after them."""
     lacking: list[tuple[list[bytes], Unrolled]] = []
-    for (layout, stored, tables, *_), channels in alike:
+    for (layout, stored, tables, _), channels in alike:
         read = [table for table in tables if table.shape[1]]
         begins_ns = [10**9 * rollup.first_second(each) for each in stored if read]
         for _, run in groupby(read, lambda table: bisect(begins_ns, table[0, 0])):  # noqa: B023

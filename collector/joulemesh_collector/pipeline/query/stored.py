@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from itertools import starmap
 
 import msgspec
 
@@ -26,12 +25,11 @@ from joulemesh_proto.v1 import runs_pb2
 
 def report(store: Store, request: runs_pb2.GetReportRequest, now_ns: int) -> Report:
     """Of a resolved request, from the readings. Open runs are reported up to `now_ns`."""
-
-    def reported(run: Run, placer: Placer) -> tuple[Run, RunReport]:
-        loading = Loading(store, run, placer, now_ns)
-        return run, loading.report(request.rules, timeline=request.timeline)
-
-    return report_of(starmap(reported, requested.runs(store, request, now_ns)), request.rules)
+    reported = (
+        (run, Loading(store, run, placer, now_ns).report(request.rules, timeline=request.timeline))
+        for run, placer in requested.runs(store, request, now_ns)
+    )
+    return report_of(reported, request.rules)
 
 
 def recordings(store: Store, request: runs_pb2.GetReportRequest, now_ns: int) -> Iterator[Streamed]:
@@ -95,25 +93,21 @@ class Loading:
     def _with_findings(self) -> Recording:
         """The readers know what was amiss with what they have read."""
         store, run, placer, readers = self._store, self.about.run, self._placer, self._readers
-        shortfalls = self._shortfalls + [each for reader in readers for each in reader.damage()]
+        shortfalls = self._shortfalls + [f for reader in readers for f in reader.damage.values()]
         notes = self._notes + [each for reader in readers for each in reader.problems()]
         if not placer.own_streams:
             shortfalls += pruned.findings(store, run, self.found)
             notes += pruned.thinned(readers)
             notes += refusals.findings(store, run, self.found, placer)
         if not self.imported:
-            notes += _unmatched(run, site_wide=not placer.own_streams)
+            unmatched = system_names.findings(run.system, run.devices)
+            new = (each for each in unmatched if each not in run.facts.findings)
+            # A collector's description names the devices of other runs as a matter of course.
+            notes += [each for each in new if placer.own_streams or each.severity != "info"]
         findings = shortfalls + list(dict.fromkeys(notes))
         unmarked = any(finding.code in INCOMPLETE for finding in run.facts.findings)
         complete = not (shortfalls or run.open or unmarked)
         return importing.restored(replace(self.about, findings=findings, complete=complete))
-
-
-def _unmatched(run: Run, *, site_wide: bool) -> list[Finding]:
-    """A collector's description names the devices of other runs as a matter of course."""
-    found = system_names.findings(run.system, run.devices)
-    new = [each for each in found if each not in run.facts.findings]
-    return [each for each in new if not (site_wide and each.severity == "info")]
 
 
 def _open_note(run: Run) -> list[Finding]:

@@ -5,7 +5,7 @@ from collections.abc import Collection, Iterator
 
 import numpy as np
 
-from joulemesh_collector.model.finding import Finding, Severity, some
+from joulemesh_collector.model.finding import Finding, Severity, sole, some
 from joulemesh_collector.pipeline.usage.page import Array, Names, Note, Numbers, summed
 from joulemesh_collector.render import units
 from joulemesh_proto import nodeset
@@ -108,5 +108,4 @@ class Remarks:
 
 
 def _naming(devices: Collection[str], code: str, severity: Severity, message: str) -> Finding:
-    only = min(devices) if len(devices) == 1 else None
-    return Finding(code, severity, message.format(nodeset.fold(sorted(devices))), only)
+    return Finding(code, severity, message.format(nodeset.fold(sorted(devices))), sole(devices))
