@@ -194,7 +194,8 @@ def test_a_bundle_takes_the_runs_beside_it_along(folder, tmp_path):
     site = Site(folder)
     site.node("n1")
     assert watts(site, Job("a", 0, 100), Job("b", 50, 150)) == [1500, 1500]
-    whole = stored.load_recording(folder, *load_run(folder, "a", site.now_ns), site.now_ns)
+    loading = stored.Loading(folder, *load_run(folder, "a", site.now_ns), site.now_ns)
+    whole = loading.streamed().whole()
     (path := tmp_path / "a.bundle").write_bytes(bundle.encode(whole))
     with path.open("rb") as file:
         again = bundle.streamed(file, "a").whole()

@@ -37,9 +37,8 @@ def unblurred(blurred: Curve, window_s: float) -> Curve:
     if step_s > 1.25 * window_s:
         return blurred
     if overlap(step_s, window_s):
-        return _Tiled(
-            **{f.name: getattr(blurred, f.name) for f in fields(blurred)}, window_s=window_s
-        )
+        parts = {field.name: getattr(blurred, field.name) for field in fields(Curve)}
+        return _Tiled(**parts, window_s=window_s)
     return stepped(_cells(blurred, step_s))
 
 
@@ -71,9 +70,8 @@ class _Tiled(Curve):
     def total_at(self, at: Floats) -> Floats:
         inside = np.clip(at, self.knots[0], self.knots[-1])
         estimates = carried_totals(self._blurred, self.window_s, inside)
-        total: Floats = (
-            self._blurred.total_at(at) + np.sort(estimates, axis=0)[_TILES] - estimates[0]
-        )
+        middle = np.sort(estimates, axis=0)[_TILES]
+        total: Floats = self._blurred.total_at(at) + middle - estimates[0]
         return total
 
     @cached_property

@@ -32,10 +32,8 @@ def anchored(run: Run, start_ns: int | None, end_ns: int | None) -> Run | None:
             " for a window of the benchmark's own length."
         )
         finding = Finding("log_window", "warning", message)
-    facts = msgspec.structs.replace(
-        run.facts,
-        benchmark=msgspec.structs.replace(benchmark, anchored=True, zoneless=False),
-        findings=(*(each for each in run.facts.findings if each.code != finding.code), finding),
-    )
+    others = (each for each in run.facts.findings if each.code != finding.code)
+    benchmark = msgspec.structs.replace(benchmark, anchored=True, zoneless=False)
+    run = run.with_facts(benchmark=benchmark, findings=(*others, finding))
     phase = Phase(PERFORMANCE, ((start_ns, end_ns),), run.performance.work)
-    return msgspec.structs.replace(run, phases=(phase,), facts=facts)
+    return msgspec.structs.replace(run, phases=(phase,))

@@ -46,12 +46,8 @@ def read(files: Sequence[tuple[str, Path]], options: FileOptions) -> list[PowerF
                         " named with --power DEVICE=FILE"
                     )
             seen[spec.name].append((path, by_stem))
-        logs.append(described(log, str(path), used))
+        logs.append(replace(log, description=description.line(str(path), log, used)))
     return logs
-
-
-def described(log: PowerFile, source: str, options: FileOptions) -> PowerFile:
-    return replace(log, description=description.line(source, log, options))
 
 
 def of_device(log: PowerFile, named: str, source: str) -> PowerFile:

@@ -5,7 +5,7 @@ from dataclasses import replace
 from functools import partial
 from typing import TypeVar
 
-from joulemesh_collector.formats.power import prometheus
+from joulemesh_collector.formats.power import description, prometheus
 from joulemesh_collector.formats.power.contents import Contents
 from joulemesh_collector.formats.power.prometheus import metric_meters, query_result
 from joulemesh_collector.formats.power.prometheus.query_result import Metric
@@ -48,7 +48,7 @@ def read(
             " counted. If the run used only some, select those with --query."
         )
         log = replace(log, findings=[*log.findings, Finding("all_devices", "warning", message)])
-    return power_files.described(log, server.url, FileOptions(named))
+    return replace(log, description=description.line(server.url, log, FileOptions(named)))
 
 
 def _of_influxdb(

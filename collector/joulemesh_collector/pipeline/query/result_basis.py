@@ -26,15 +26,11 @@ def _digest(parts: Iterable[bytes]) -> str:
     return hashlib.sha256(b"".join(hashlib.sha256(part).digest() for part in parts)).hexdigest()
 
 
-def _method() -> str:
-    """The code itself names the method, so no change to it can be forgotten."""
-    root = Path(joulemesh_collector.__file__).parent
-    folders = root / "analysis", root / "model", root / "pipeline"
-    files = sorted(file for folder in folders for file in folder.rglob("*.py"))
-    return f"{__version__} {_digest(file.read_bytes() for file in files)}"
-
-
-METHOD = _method()
+_ROOT = Path(joulemesh_collector.__file__).parent
+_CODE = [_ROOT / "analysis", _ROOT / "model", _ROOT / "pipeline"]
+_FILES = sorted(file for folder in _CODE for file in folder.rglob("*.py"))
+METHOD = f"{__version__} {_digest(file.read_bytes() for file in _FILES)}"
+"""The code itself names the method, so no change to it can be forgotten."""
 
 
 class Basis(msgspec.Struct, frozen=True):

@@ -37,11 +37,6 @@ def recordings(store: Store, request: runs_pb2.GetReportRequest, now_ns: int) ->
         yield Loading(store, run, placer, now_ns).streamed()
 
 
-def load_recording(store: Store, run: Run, placer: Placer, now_ns: int) -> Recording:
-    """With every reading, however large the run."""
-    return Loading(store, run, placer, now_ns).streamed().whole()
-
-
 class Loading:
     """What a store tells of a run, before and after its readings are read."""
 

@@ -10,7 +10,7 @@ from joulemesh_collector.model.calibration import Comparison
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.model.trace import Recording, Trace
 from joulemesh_collector.pipeline.offline import files
-from joulemesh_collector.pipeline.query.stored import load_recording
+from joulemesh_collector.pipeline.query.stored import Loading
 from joulemesh_collector.pipeline.runs.run_registry import load_run
 from joulemesh_collector.store.interface import Store
 from joulemesh_proto import settings
@@ -31,7 +31,7 @@ def of_runs(
     loads = []
     for run_id in resolved.runs:
         run, placer = load_run(store, run_id, now_ns)
-        recording = load_recording(store, run, placer, now_ns)
+        recording = Loading(store, run, placer, now_ns).streamed().whole()
         meter, reference = (
             _named(recording, request.device, name) for name in (request.meter, request.reference)
         )
