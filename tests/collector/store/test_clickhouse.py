@@ -207,6 +207,20 @@ def test_pruned_rows_leave_the_disk_by_statements_of_bounded_size(
     assert held(store, key) == [1, 3, 5, 7, 9, 10]
 
 
+def test_a_chunk_across_two_pruned_spans_stays_on_the_disk(house, single, opened):
+    store, server = opened(single), house.shards[1][0]
+    key, database = store.open_stream(wire.origin()).key, store.servers.database
+    put(store, key, *range(1, 7))
+    chunks = [packed(key, each).chunks[0] for each in ([1, 2], [2, 3, 4], [5])]
+    store.replace_batches([Compaction(key, [*range(1, 6)], chunks)])
+    # A run that is kept between two steps of retention makes the second span begin later.
+    assert [store.prune(key, span) for span in ((0, 30), (25, 60))] == [1, 1]
+    store.shrink()
+    done = f"SELECT min(is_done) FROM system.mutations WHERE database = '{database}'"
+    wait_for(lambda: server.sql(done) == "1", "the deletes", 60)
+    assert held(store, key) == [2, 3, 4, 6]
+
+
 def test_an_insert_that_is_cut_short_stores_nothing(house, single, opened):
     store, server = opened(single), house.shards[1][0]
     block = records.to_native([records.Record(99, n, body=bytes(100)) for n in range(10)])

@@ -33,7 +33,7 @@ class ClickHouseStore(
 ):
     def __init__(self, servers: Servers, *, create: bool = True, moving: bool = False) -> None:
         super().__init__(servers, create=create)
-        self._listed, self._emptied = {}, defaultdict(list)
+        self._listed, self._emptied = {}, defaultdict(dict)
         self._written: dict[int, Head] = {}
         """As this object last wrote or read them. Another collector may have gone further since."""
         try:

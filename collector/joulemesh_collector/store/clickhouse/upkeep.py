@@ -12,7 +12,6 @@ from msgspec import msgpack
 
 from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import Window
-from joulemesh_collector.model.windows import merged
 from joulemesh_collector.store.clickhouse import records, schema
 from joulemesh_collector.store.clickhouse.base import ClickHouseBase, heads_in
 from joulemesh_collector.store.clickhouse.connection import literal
@@ -29,8 +28,9 @@ _STREAMS_AT_ONCE = 4000
 class ClickHouseUpkeep(ClickHouseBase):
     _released_bytes = 0
     """Of the rows that this object has removed since it last shrank the store."""
-    _emptied: dict[tuple[tuple[Kind, ...], int], list[Window]]
-    """By kinds and stream, the spans in which every such row is dead since then."""
+    _emptied: dict[tuple[tuple[Kind, ...], int], dict[int, int]]
+    """By kinds and stream, the start and end of each span in which every such row is dead since
+    then. Two that overlap are never joined: a chunk that stays may reach from one into the other."""
 
     def usage(self) -> Usage:
         streams = sum(h.first_ns is not None for h in heads_in(self._everywhere(Kind.STREAM)))
@@ -119,7 +119,7 @@ class ClickHouseUpkeep(ClickHouseBase):
             # A condition takes one span of each stream, so a stream's nth goes into the nth.
             layers: dict[tuple[tuple[Kind, ...], int, int], dict[int, Window]] = defaultdict(dict)
             for index, (kinds, stream) in enumerate(own):
-                for nth, span in enumerate(merged(self._emptied[kinds, stream])):
+                for nth, span in enumerate(self._emptied[kinds, stream].items()):
                     layers[kinds, nth, index // _STREAMS_AT_ONCE][stream] = span
             shard.delete(_within(kinds, spans) for (kinds, _, _), spans in layers.items())
         self._emptied.clear()
@@ -148,7 +148,7 @@ class ClickHouseUpkeep(ClickHouseBase):
         start, end = bounded(span[0]), max(row.at for row in rows) + 1
         inside = f"{records.first_stamp(kinds)} > {start} AND at > {start} AND at < {end}"
         stays = self._least("at", kinds, stream, inside)
-        self._emptied[kinds, stream].append((start, end if stays is None else stays))
+        self._emptied[kinds, stream][start] = end if stays is None else stays
 
     def _least(self, column: str, kinds: records.Kinds, stream: int, where: str) -> int | None:
         own, first = f"owner = {stream:d} AND {where}", f"ORDER BY {column} LIMIT 1"
