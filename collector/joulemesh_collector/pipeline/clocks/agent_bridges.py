@@ -1,9 +1,9 @@
 """What the agents whose clocks met two epochs say about the distance between their lines."""
 
-from collections import defaultdict
 from itertools import product
 from typing import NamedTuple
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.pipeline.clocks.clock_fit import ClockFit
 from joulemesh_collector.pipeline.clocks.timebase import WallMap
 from joulemesh_collector.store.interface import Meeting, Store, Stream
@@ -56,14 +56,11 @@ def sightings(store: Store, home_epoch: int, epoch: int) -> list[Sighting]:
 
 def _pairs(store: Store, home_epoch: int, epoch: int) -> list[tuple[Meeting, Meeting]]:
     """Meetings of one agent with both, the closest first. It may have gone there and back."""
-    lives: dict[str, tuple[list[Meeting], list[Meeting]]] = defaultdict(lambda: ([], []))
-    for side, each in enumerate((home_epoch, epoch)):
-        for meeting in store.meetings(each):
-            lives[meeting.agent][side].append(meeting)
+    others = grouped(store.meetings(epoch), lambda meeting: meeting.agent)
     pairs = {
         (home, other)
-        for homes, others in lives.values()
-        for home, other in product(homes[:1] + homes[-1:], others[:1] + others[-1:])
+        for agent, homes in grouped(store.meetings(home_epoch), lambda each: each.agent).items()
+        for home, other in product((homes[0], homes[-1]), others[agent][:1] + others[agent][-1:])
         # Two lives that overlap are two agents of one name.
         if _apart_ns(home, other) > 0 or home.stream == other.stream
     }

@@ -16,8 +16,18 @@ def clocks_and_findings(
     live: list[Supplier], run: Run, placer: Placer
 ) -> tuple[dict[str, DeviceClock], list[Finding]]:
     edges = sorted({edge for phase in run.phases for window in phase.windows for edge in window})
-    described = _described(live, edges, placer)
-    return _device_clocks(described), _findings(described, run, placer)
+    start, end = run.span
+    described, found = _described(live, edges, placer), []
+    for supplier, clock in described:
+        agent = supplier.stream.origin.agent
+        if clock.bound_s is None:
+            message = _why_unaligned(supplier)
+            found += [Finding("clock_unaligned", "warning", message, n) for n in supplier.devices]
+        steps = [(supplier.clock.to_line(at), size) for at, size in supplier.clock.wall.steps()]
+        found += _step_notes(steps, start, end, agent, agent if agent in supplier.devices else None)
+    if not placer.own_streams:
+        found += _step_notes(placer.home.wall_steps(), start, end, "the collector", None)
+    return _device_clocks(described), found
 
 
 def bounds_s(live: list[Supplier], window: Window, placer: Placer) -> dict[str, float | None]:
@@ -38,21 +48,6 @@ def _device_clocks(described: _Described) -> dict[str, DeviceClock]:
                 None if None in bounds else max(filter(None, bounds), default=0.0),
             )
     return clocks
-
-
-def _findings(described: _Described, run: Run, placer: Placer) -> list[Finding]:
-    found = []
-    start, end = run.span
-    for supplier, clock in described:
-        agent = supplier.stream.origin.agent
-        if clock.bound_s is None:
-            message = _why_unaligned(supplier)
-            found += [Finding("clock_unaligned", "warning", message, n) for n in supplier.devices]
-        steps = [(supplier.clock.to_line(at), size) for at, size in supplier.clock.wall.steps()]
-        found += _step_notes(steps, start, end, agent, agent if agent in supplier.devices else None)
-    if not placer.own_streams:
-        found += _step_notes(placer.home.wall_steps(), start, end, "the collector", None)
-    return found
 
 
 def _described(live: list[Supplier], edges: list[int], placer: Placer) -> _Described:

@@ -133,8 +133,7 @@ class Placer:
 
     def from_node(self, agent: str, walls_ns: Collection[int]) -> dict[int, Edge] | None:
         """Places edges that a node's wall clock gave. None if that agent has delivered nothing."""
-        lives = _lives(self.own_streams or self._store.agent_streams(agent), self._store)
-        if not lives:
+        if not (lives := _lives(self.own_streams or self._store.agent_streams(agent), self._store)):
             return None
         moments = {wall_ns: _moment(lives, wall_ns) for wall_ns in walls_ns}
         placed = {}

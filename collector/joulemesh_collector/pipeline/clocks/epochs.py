@@ -1,7 +1,7 @@
 """Joins the lines of collectors and of their boots: by their own pings, or through agents."""
 
 from collections.abc import Callable
-from functools import partial
+from functools import cache, partial
 from statistics import median_low
 
 from joulemesh_collector.pipeline.clocks.agent_bridges import Sighting, sightings
@@ -42,7 +42,10 @@ def farthest_wall_ns(store: Store) -> int:
     return max((abs(wall_ns - line_ns) for line_ns, wall_ns in pairs), default=0)
 
 
-def _wall_of(store: Store, epoch: Epoch) -> WallMap:
+def _wall_of(store: Store, epoch: Epoch | None) -> WallMap:
+    """The line of another store's epoch is taken for wall time."""
+    if epoch is None:
+        return WallMap([])
     unnamed = store.epoch_wall_pairs(0)
     pairs = [pair for pair in unnamed if epoch.start_ns <= pair[0] <= epoch.last_ns]
     pairs = sorted([*pairs, *store.epoch_wall_pairs(epoch.id)])
@@ -56,9 +59,9 @@ class HomeLine:
         self.epoch = epoch
         self._store = store
         self._epochs = store.epochs()
-        self._by_id = {each.id: each for each in self._epochs}
-        self._walls: dict[int, WallMap] = {}
-        self._ties: dict[tuple[int, int], Tie | None] = {}
+        self._by_id = by_id = {each.id: each for each in self._epochs}
+        self._wall = cache(lambda id_: _wall_of(store, by_id.get(id_)))
+        self._tie = cache(partial(stored_tie, store))
         # An exchange that names no epoch is taken as it stands.
         self._routes: dict[int, Route] = dict.fromkeys((0, epoch), lambda _: _AS_IT_STANDS)
         self.wall = self._wall(epoch)
@@ -90,18 +93,6 @@ class HomeLine:
             for at_ns, size_ns in self._wall(epoch).steps()
         ]
 
-    def _wall(self, epoch_id: int) -> WallMap:
-        """The line of another store's epoch is taken for wall time."""
-        if epoch_id not in self._walls:
-            epoch = self._by_id.get(epoch_id)
-            self._walls[epoch_id] = _wall_of(self._store, epoch) if epoch else WallMap([])
-        return self._walls[epoch_id]
-
-    def _tie(self, epoch: int, to: int) -> Tie | None:
-        if (epoch, to) not in self._ties:
-            self._ties[epoch, to] = stored_tie(self._store, epoch, to) if epoch != to else None
-        return self._ties[epoch, to]
-
     def _by_pings(self, epoch: int) -> Route | None:
         if direct := self._tie(epoch, self.epoch):
             return direct.at
@@ -116,15 +107,8 @@ class HomeLine:
         seen = sightings(self._store, self.epoch, epoch)
         bridge = _seam(seen) if seen else self._by_wall(epoch)
         if seen and self._overlaps(epoch, bridge):
-            limits = [
-                ClockExchange(
-                    sent_ns=each.at_ns,
-                    received_ns=each.at_ns + each.high_ns,
-                    answered_ns=each.at_ns + each.low_ns,
-                    returned_ns=each.at_ns,
-                )
-                for each in seen
-            ]
+            # Each is as an exchange that took no time, and confines the offset as it does.
+            limits = [ClockExchange(at, at + high, at + low, at) for at, low, high, _ in seen]
             return Tie(lambda _: limits).at
         # One line takes over where the other ends, so there is nothing for it to drift against.
         return lambda _: bridge

@@ -87,6 +87,8 @@ class Tie:
 
 def stored_tie(store: Store, epoch: int, to: int) -> Tie | None:
     """From the pings of either collector to the other; None if there were none."""
+    if epoch == to:
+        return None
     asked, answered = (
         [s for s in store.agent_streams(name) if s.first_ns is not None]
         for name in (_name(epoch, to), _name(to, epoch))

@@ -1,5 +1,6 @@
 """The collector's own time line, which does not jump when its wall clock does."""
 
+import math
 import secrets
 from bisect import bisect_right
 from collections.abc import Sequence
@@ -56,14 +57,9 @@ class WallMap:
 
         A moment after `until_ns` is chosen only where there is no other.
         """
-        ends = [*self._starts[1:], None]
-        moments = [
-            wall_ns - shift
-            for index, (start, end, shift) in enumerate(
-                zip(self._starts, ends, self._shifts, strict=True)
-            )
-            if (index == 0 or wall_ns - shift >= start) and (end is None or wall_ns - shift < end)
-        ]
+        spans = pairwise([-math.inf, *self._starts[1:], math.inf])
+        shown = (wall_ns - shift for shift in self._shifts)
+        moments = [at for at, (start, end) in zip(shown, spans, strict=True) if start <= at < end]
         if not moments:
             pairs = zip(self._starts, self._shifts, strict=True)
             return next(start for start, shift in pairs if start + shift > wall_ns)

@@ -53,7 +53,8 @@ def next_page(
     """None if all that is due lies after `until_ns` on the line."""
     stream, start_ns = due.stream, due.start_ns
     for first_ns, last_ns in sorted(store.pruned(stream.key)):
-        if first_ns <= start_ns + PAGE_NS and last_ns > start_ns and not _any(store, due, start_ns):
+        removed = first_ns <= start_ns + PAGE_NS and last_ns > start_ns
+        if removed and next(store.batches(stream.key, start_ns, start_ns + PAGE_NS), None) is None:
             start_ns = min(last_ns, due.end_ns - 1)
     clock = placer.around(stream, (start_ns, start_ns + PAGE_NS))
     if (end_ns := min(due.end_ns, start_ns + PAGE_NS, clock.to_stamp(until_ns))) <= start_ns:
@@ -72,10 +73,6 @@ def next_page(
     settled_ns = unix_ns[1] + (step_ns if due.ended and end_ns == due.end_ns else -lag_ns)
     steps_ns = first_ns, max(first_ns, settled_ns // step_ns * step_ns)
     return Page((start_ns, end_ns), unix_ns, steps_ns)
-
-
-def _any(store: Store, due: Unsent, start_ns: int) -> bool:
-    return any(True for _ in store.batches(due.stream.key, start_ns, start_ns + PAGE_NS))
 
 
 def _lag_s(store: Store, stream: Stream) -> float:

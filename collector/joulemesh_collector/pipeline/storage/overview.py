@@ -18,15 +18,11 @@ def overview(location: Location) -> dict[str, object]:
     with closing(open_store(location, create=False)) as store:
         start, end = map(_iso, span) if (span := stored_span(store)) else (None, None)
         facts = {"path": path, "id": store.id, **store.usage()._asdict()}
+        facts |= {"start": start, "end": end, "served": served}
         ahead = outlook(store, (span[1] - span[0]) / 1e9 if span else 0.0)._asdict()
     thinned = _iso(at_ns) if (at_ns := ahead.pop("thinned_ns")) else None
-    facts |= {
-        "start": start,
-        "end": end,
-        "served": served,
-        "free_bytes": ahead.pop("room").free_bytes,
-    }
-    return facts | ahead | {"thinned_until": thinned}
+    free_bytes = ahead.pop("room").free_bytes
+    return facts | {"free_bytes": free_bytes, **ahead, "thinned_until": thinned}
 
 
 def _iso(unix_ns: int) -> str:

@@ -7,7 +7,6 @@ from collections.abc import Iterable, Mapping
 from functools import partial
 
 from joulemesh_collector.analysis.integrate import rollup
-from joulemesh_collector.model.run import Window
 from joulemesh_collector.pipeline.query import rollups
 from joulemesh_collector.pipeline.storage import columns
 from joulemesh_collector.store.interface import Store, Stretch
@@ -39,20 +38,13 @@ def rebuild(
             usual_ns = round(1e9 * _READINGS_PER_SLICE * reading_s)
             slice_ns = max(usual_ns, (last_ns - first_ns) // _MOST_SLICES, 1)
         start_ns = max(first_ns, last_ns - slice_ns)
-        made += _rebuild_slice(store, stream, (start_ns, last_ns), layouts)
+        stored, others = store.outline(stream, (start_ns, last_ns))
+        sound = all(rollup.is_current(each) for _, each in stored)
+        if not sound or any(_lacks_one(layouts, each) for each in others):
+            made += store.renew_rollups(stream, (start_ns, last_ns), partial(_renew, layouts))
         if start_ns > first_ns:
             left.append(Stretch(stream, start_ns - 1, first_ns, slice_ns))
     return made, list(left)
-
-
-def _rebuild_slice(
-    store: Store, stream: int, span: Window, layouts: Mapping[int, readings_pb2.Layout]
-) -> int:
-    stored, others = store.outline(stream, span)
-    sound = all(rollup.is_current(each) for _, each in stored)
-    if sound and not any(_lacks_one(layouts, each) for each in others):
-        return 0
-    return store.renew_rollups(stream, span, partial(_renew, layouts))
 
 
 def _lacks_one(layouts: Mapping[int, readings_pb2.Layout], chunk: ingest_pb2.Batch) -> bool:

@@ -40,7 +40,7 @@ class StoreSink:
         try:
             self._stream = self._stream or self._store.open_stream(self._origin).key
             while self._waiting:
-                self._store.append(_deliveries(self._stream, self._layouts, [self._waiting[0]]))
+                _deliver(self._store, self._stream, *self._layouts, self._waiting[0])
                 self._layouts.clear()
                 self._waiting_bytes -= self._waiting.popleft().ByteSize()
             self.trouble = None
@@ -69,10 +69,8 @@ class StoreSink:
         for batch in self._waiting:
             batches.append(renumbered := copy(batch))
             renumbered.sequence += shift
-        target.append(_deliveries(target.open_stream(self._origin).key, layouts, batches))
+        _deliver(target, target.open_stream(self._origin).key, *layouts, *batches)
 
 
-def _deliveries(
-    stream: int, layouts: list[readings_pb2.Layout], batches: list[ingest_pb2.Batch]
-) -> list[Delivery]:
-    return [Delivery(stream, each) for each in layouts] + [Delivery(stream, b) for b in batches]
+def _deliver(store: Store, stream: int, *items: readings_pb2.Layout | ingest_pb2.Batch) -> None:
+    store.append([Delivery(stream, item) for item in items])
