@@ -7,7 +7,7 @@ from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.store.clickhouse import head, schema
 from joulemesh_collector.store.clickhouse.cohort import Cohort
 from joulemesh_collector.store.clickhouse.head import Head
-from joulemesh_collector.store.clickhouse.records import Kind, Record, among, digest
+from joulemesh_collector.store.clickhouse.records import Kind, Record, digest
 from joulemesh_collector.store.clickhouse.shard import Shard
 from joulemesh_collector.store.interface import StoreError
 from joulemesh_collector.store.location import Servers
@@ -62,8 +62,8 @@ class ClickHouseBase:
         self._end_cohort()
         shard.write(rows)
 
-    def _everywhere(self, kind: Kind, where: str = "1") -> list[Record]:
-        return [row for shard in self.shards for row in shard.select(kind, where)]
+    def _everywhere(self, kind: Kind) -> list[Record]:
+        return [row for shard in self.shards for row in shard.select(kind)]
 
     def _of_stream(self, kind: Kind, stream: int) -> list[Record]:
         if stream in self._cohort.heads:
@@ -71,12 +71,8 @@ class ClickHouseBase:
         return self.shard_of(stream).select(kind, f"owner = {stream:d}")
 
     def _of_streams(self, kind: Kind, streams: Iterable[int], **how: bool) -> list[Record]:
-        return [
-            row
-            for shard, keys in grouped(streams, self.shard_of).items()
-            for where in among("owner", keys)
-            for row in shard.select(kind, where, **how)
-        ]
+        by_shard = grouped(streams, self.shard_of).items()
+        return [row for shard, keys in by_shard for row in shard.among(kind, "owner", keys, **how)]
 
     def _head(self, stream: int) -> Head | None:
         if found := self._cohort.heads.get(stream):

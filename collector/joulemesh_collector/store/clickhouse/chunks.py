@@ -8,6 +8,7 @@ a contested or abandoned claim stay as they are, which costs room and nothing el
 import random
 from collections.abc import Iterable, Sequence
 from itertools import accumulate, starmap
+from operator import attrgetter
 from typing import NamedTuple
 
 from msgspec import msgpack
@@ -18,10 +19,12 @@ from joulemesh_collector.store.clickhouse.base import ClickHouseBase, heads_in
 from joulemesh_collector.store.clickhouse.cohort import Cohort
 from joulemesh_collector.store.clickhouse.head import Head
 from joulemesh_collector.store.clickhouse.readings import chunk_records
-from joulemesh_collector.store.clickhouse.records import LARGEST, Kind, Record, among, digest
+from joulemesh_collector.store.clickhouse.records import LARGEST, Kind, Record, digest
 from joulemesh_collector.store.clickhouse.shard import Shard
 from joulemesh_collector.store.interface import Compaction, Loose
 from joulemesh_proto.v1 import ingest_pb2
+
+_sequence = attrgetter("number")
 
 
 class _Frontier(NamedTuple):
@@ -77,13 +80,12 @@ class ClickHouseChunks(ClickHouseBase):
 
     def replace_batches(self, compactions: Sequence[Compaction]) -> int:
         self._end_cohort()
-        by_shard = grouped(
-            (c for c in compactions if c.sequences), lambda c: self.shard_of(c.stream)
-        )
+        due = (each for each in compactions if each.sequences)
+        by_shard = grouped(due, lambda each: self.shard_of(each.stream))
         return sum(starmap(self._replace, by_shard.items()))
 
     def _unclaimed(self, shard: Shard, streams: list[int]) -> dict[int, _Unclaimed]:
-        states = shard.select((Kind.STREAM, Kind.FRONTIER), " OR ".join(among("owner", streams)))
+        states = shard.among((Kind.STREAM, Kind.FRONTIER), "owner", streams)
         frontiers = _frontiers([row for row in states if row.kind == Kind.FRONTIER])
         found: dict[int, _Unclaimed] = {}
         each = ["0"]
@@ -130,7 +132,3 @@ class ClickHouseChunks(ClickHouseBase):
 
 def _frontiers(rows: list[Record]) -> dict[int, _Frontier]:
     return {row.owner: msgpack.decode(row.body, type=_Frontier) for row in rows}
-
-
-def _sequence(row: Record) -> int:
-    return row.number

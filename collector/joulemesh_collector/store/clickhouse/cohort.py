@@ -12,7 +12,7 @@ from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.store.clickhouse import records
 from joulemesh_collector.store.clickhouse.head import Head
-from joulemesh_collector.store.clickhouse.records import LARGEST, Kind, Record, among, bounded
+from joulemesh_collector.store.clickhouse.records import LARGEST, Kind, Record, bounded
 from joulemesh_collector.store.clickhouse.shard import Shard
 
 _MOST_STREAMS = 128
@@ -31,22 +31,6 @@ def overlapping(kinds: tuple[Kind, ...], spans: dict[int, Window]) -> str:
     return f"{records.of_kinds(kinds)} AND ({' OR '.join(each)})"
 
 
-class _Queue:
-    """The order in which each shard's streams will be asked for."""
-
-    def __init__(self, heads: Iterable[Head], shard_of: Callable[[int], Shard]) -> None:
-        self.members = grouped(heads, lambda head: shard_of(head.key))
-        self._places = {
-            head.key: (members, place)
-            for members in self.members.values()
-            for place, head in enumerate(members)
-        }
-
-    def since(self, stream: int) -> Iterator[Head]:
-        members, place = self._places[stream]
-        return (members[index] for index in range(place, len(members)))
-
-
 class Cohort:
     def __init__(
         self, heads: list[Head], shard_of: Callable[[int], Shard], agents: Iterable[str] = ()
@@ -57,7 +41,7 @@ class Cohort:
         self._shard_of = shard_of
         # Reports take an agent's streams together.
         self._listed, self._by_device = (
-            _Queue((head for agent in order for head in self.by_agent.get(agent, ())), shard_of)
+            [head.key for agent in order for head in self.by_agent.get(agent, ())]
             for order in (self.by_agent, dict.fromkeys([*agents, *self.by_agent]))
         )
         self._whole: dict[Kind, dict[int, list[Record]]] = defaultdict(dict)
@@ -70,8 +54,8 @@ class Cohort:
         """All of a kind of which a stream has few."""
         held, shard = self._whole[kind], self._shard_of(stream)
         if stream not in held:
-            lacking = [head.key for head in self._listed.members[shard] if head.key not in held]
-            rows = [row for where in among("owner", lacking) for row in shard.select(kind, where)]
+            lacking = [k for k in self.heads if k not in held and self._shard_of(k) is shard]
+            rows = shard.among(kind, "owner", lacking)
             held |= {key: [] for key in lacking} | grouped(rows, lambda row: row.owner)
         return held[stream]
 
@@ -83,7 +67,7 @@ class Cohort:
     def newest_batch(self, stream: int) -> Record | None:
         """As of the listing. None if it has none, or if that one has been compacted since."""
         if stream not in self._newest:
-            heads = list(islice(self._listed.since(stream), _MOST_STREAMS))
+            heads = list(islice(self._since(stream, self._listed), _MOST_STREAMS))
             each = [
                 f"(owner = {head.key:d} AND at = {head.newest[0]:d} AND number = {head.newest[1]:d})"
                 for head in heads
@@ -126,13 +110,18 @@ class Cohort:
         used.add(stream)
         return windows[stream]
 
+    def _since(self, stream: int, order: list[int]) -> Iterator[Head]:
+        """That stream, and those of its shard that will be asked for after it."""
+        shard, later = self._shard_of(stream), islice(order, order.index(stream), None)
+        return (self.heads[key] for key in later if self._shard_of(key) is shard)
+
     def _alike(
         self, what: str, stream: int, span: Window, slack_ns: int, most: int
     ) -> dict[int, Window]:
         """The same stretch of time for the next streams that lived in it, each on its own clock."""
         start_ns, end_ns = span[0] - slack_ns, span[1] + slack_ns
         spans, shift_ns = {stream: (start_ns, end_ns)}, self.heads[stream].shift_ns
-        for head in (self._by_device if what == "outline" else self._listed).since(stream):
+        for head in self._since(stream, self._by_device if what == "outline" else self._listed):
             if len(spans) >= most:
                 break
             if start_ns <= -LARGEST and end_ns >= LARGEST:

@@ -65,9 +65,8 @@ class ClickHouseReadings(ClickHouseBase):
         """Collectors that do so at once write the same keys."""
         shard, new = self.shard_of(stream), []
         where = overlapping((Kind.CHUNK, Kind.ROLLUP), {stream: span})
-        for row, rollup in _paired(
-            shard.rows(shard.query(f"{where} AND at <= {bounded(span[1])}"))
-        ):
+        rows = shard.rows(shard.query(f"{where} AND at <= {bounded(span[1])}"))
+        for row, rollup in _paired(rows):
             if renew(chunk := parsed(row.body, rollup and rollup.body)):
                 new += _records(stream, chunk, row.number, rollup.version + 1 if rollup else 0)
                 if row.number >= 0:

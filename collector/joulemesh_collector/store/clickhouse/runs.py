@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from msgspec import msgpack
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.naming import Naming
 from joulemesh_collector.model.run import Window
 from joulemesh_collector.store.clickhouse.base import ClickHouseBase, heads_in
@@ -120,7 +121,7 @@ class ClickHouseRuns(ClickHouseBase):
         self._write(self._first, [naming_record(run_id, change, order, 0, secrets.randbits(62))])
 
     def find_run(self, id_or_name: str) -> str | None:
-        if self._has(id_or_name):
+        if self._with_id(id_or_name):
             return id_or_name
         renamed = {key: now.name for key, now in self._namings("tag = 1").items()}
         owners = among("owner", (key for key, name in renamed.items() if name == id_or_name))
@@ -131,11 +132,8 @@ class ClickHouseRuns(ClickHouseBase):
 
     def runs_near(self, start_ns: int, end_ns: int, *, embedded: bool) -> list[str]:
         starts, ends = self._edges(f"tag = {embedded:d}")
-        return [
-            run_id
-            for first_ns, run_id in sorted((at_ns, key) for key, at_ns in starts.items())
-            if first_ns <= end_ns and ends.get(run_id, start_ns) >= start_ns
-        ]
+        begun = sorted((at_ns, run_id) for run_id, at_ns in starts.items() if at_ns <= end_ns)
+        return [run_id for _, run_id in begun if ends.get(run_id, start_ns) >= start_ns]
 
     def cluster_runs(self, start_ns: int, end_ns: int) -> list[ClusterRun]:
         starts, ends = self._edges("tag = 0")
@@ -162,7 +160,7 @@ class ClickHouseRuns(ClickHouseBase):
         return "".join(row.body.decode() for row in self._first.select(Kind.SYSTEM))
 
     def put_result(self, run_id: str, result: Result, report: bytes) -> None:
-        if not self._has(run_id):
+        if not self._with_id(run_id):
             return
         kinds = Kind.RESULT, Kind.RESULT_REPORT
         earlier = self._first.select(kinds, f"owner = {digest(run_id)}", bare=True)
@@ -180,9 +178,7 @@ class ClickHouseRuns(ClickHouseBase):
         return rows[-1].body if rows else b""
 
     def run_system(self, run_id: str) -> str:
-        return "".join(
-            run[2] for run in self._runs(f"owner = {digest(run_id)}") if run[0] == run_id
-        )
+        return "".join(system for _, _, system in self._with_id(run_id))
 
     def marks(self, run_id: str) -> list[StoredMark]:
         self._end_cohort()
@@ -213,12 +209,12 @@ class ClickHouseRuns(ClickHouseBase):
             return
         # A device or a note of that name has the same digest.
         rows = self._first.select(_OF_A_RUN, f"owner = {digest(run_id)}", bare=True)
-        for where in among("owner", (stream.key for stream in self.run_streams(run_id))):
-            rows += self._first.select(Kind, where, bare=True)
+        streams = (stream.key for stream in self.run_streams(run_id))
+        rows += self._first.among(Kind, "owner", streams, bare=True)
         self._write(self._first, [row.removal() for row in rows])
 
-    def _has(self, run_id: str) -> bool:
-        return any(run[0] == run_id for run in self._runs(f"owner = {digest(run_id)}"))
+    def _with_id(self, run_id: str) -> list[tuple[str, str, str]]:
+        return [run for run in self._runs(f"owner = {digest(run_id)}") if run[0] == run_id]
 
     def _runs(self, where: str) -> list[tuple[str, str, str]]:
         """The id, name and system of each, the newest first. Of two openings the first counts."""
@@ -230,10 +226,9 @@ class ClickHouseRuns(ClickHouseBase):
 
     def _namings(self, where: str) -> dict[int, Naming]:
         """By the run's digest."""
-        changes: dict[int, list[Naming]] = defaultdict(list)
-        for row in sorted(self._first.select(Kind.NAMING, where), key=lambda row: -row.version):
-            changes[row.owner].append(_naming_in(row.body))
-        return {owner: Naming().after(each) for owner, each in changes.items()}
+        rows = sorted(self._first.select(Kind.NAMING, where), key=lambda row: -row.version)
+        by_run = grouped(rows, lambda row: row.owner).items()
+        return {run: Naming().after([_naming_in(row.body) for row in own]) for run, own in by_run}
 
     def _edges(self, where: str) -> tuple[dict[str, int], dict[str, int]]:
         """Each run's first start and last end."""
@@ -265,7 +260,7 @@ class ClickHouseRuns(ClickHouseBase):
             if mark.opened.labels:
                 change = Naming.of_opening(mark.opened.labels)
                 rows.append(naming_record(run_id, change, order, new.stream, new.number))
-            if not end and run_id not in opened and not self._has(run_id):
+            if not end and run_id not in opened and not self._with_id(run_id):
                 opened.add(run_id)
                 system = "" if embedded else self.system()
                 rows.append(

@@ -15,6 +15,7 @@ _NOT_THERE = (60, 81)
 _BEING_CREATED = (57, 82, 242)
 """The errors that come while another process is creating the same."""
 _ATTEMPTS = 100
+_VIEW = "SELECT {} AS id, {} AS store_format, {} AS shard, {} AS shards, {} AS replicas"
 
 
 class Identity(NamedTuple):
@@ -83,10 +84,7 @@ def _create(shards: list[list[Connection]], database: str) -> str:
     for shard, replicas in enumerate(shards):
         for replica, connection in enumerate(replicas):
             place = shard, len(shards), len(replicas)
-            select = (
-                "SELECT {} AS id, {} AS store_format, {} AS shard, {} AS shards, {} AS replicas"
-            )
-            view = select.format(literal(chosen), FORMAT, *place)
+            view = _VIEW.format(literal(chosen), FORMAT, *place)
             connection.ask(f"CREATE DATABASE IF NOT EXISTS `{database}`")
             connection.ask(f"CREATE VIEW IF NOT EXISTS `{database}`.identity AS {view}")
             if not (found := identity(connection, database)):
@@ -99,7 +97,7 @@ def _create(shards: list[list[Connection]], database: str) -> str:
                 )
             chosen = found.id
             connection.ask(_table(database, found, replica))
-            views.append((connection, select.format(literal(chosen), FORMAT, *place)))
+            views.append((connection, _VIEW.format(literal(chosen), FORMAT, *place)))
         # A replica can tell that it is current only from a log that has an entry.
         replicas[0].ask(insert(database), to_native([Record(Kind.FOUNDED)]))
     for connection, view in views:

@@ -137,6 +137,11 @@ class Shard:
         sql = self.query(f"{of_kinds(kinds)} AND ({where})", **how)
         return self.rows(f"{sql} ORDER BY {records.KEY}", confirmed=confirmed)
 
+    def among(self, kinds: Kinds, column: str, numbers: Iterable[int], **how: bool) -> list[Record]:
+        """Those with one of these numbers in that column."""
+        wheres = records.among(column, numbers)
+        return [row for where in wheres for row in self.select(kinds, where, **how)]
+
     def query(self, where: str, *, bare: bool = False, removed: bool = False) -> str:
         """`where` must not tell the versions of a row apart. `bare` rows come with no body."""
         columns = ", ".join([*Record._fields[:-1], "''" if bare else "body"])

@@ -6,6 +6,7 @@ from contextlib import suppress
 
 from msgspec import msgpack
 
+from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.store.clickhouse.base import heads_in
 from joulemesh_collector.store.clickhouse.chunks import ClickHouseChunks
 from joulemesh_collector.store.clickhouse.clocks import ClickHouseClocks
@@ -13,7 +14,7 @@ from joulemesh_collector.store.clickhouse.cohort import Cohort
 from joulemesh_collector.store.clickhouse.head import Head, owner_tag
 from joulemesh_collector.store.clickhouse.ledger import ClickHouseLedger
 from joulemesh_collector.store.clickhouse.readings import ClickHouseReadings
-from joulemesh_collector.store.clickhouse.records import Kind, Record, among, digest
+from joulemesh_collector.store.clickhouse.records import Kind, Record, digest
 from joulemesh_collector.store.clickhouse.runs import ClickHouseRuns, NewMark
 from joulemesh_collector.store.clickhouse.shard import Shard
 from joulemesh_collector.store.clickhouse.upkeep import ClickHouseUpkeep
@@ -65,9 +66,9 @@ class ClickHouseStore(
             # One shard's fault must not keep out the agents of the others. A spool that is left out
             # here is only offered again.
             with suppress(StoreError):
-                for where in among("at", map(digest, wanted - found.keys())):
-                    heads = heads_in(shard.select(Kind.STREAM, where, confirmed=True))
-                    found |= {h.spool_id: h.cursor for h in heads if h.spool_id in wanted}
+                spools = map(digest, wanted - found.keys())
+                heads = heads_in(shard.among(Kind.STREAM, "at", spools, confirmed=True))
+                found |= {h.spool_id: h.cursor for h in heads if h.spool_id in wanted}
         return found
 
     def append(self, deliveries: Sequence[Delivery]) -> None:
@@ -119,11 +120,10 @@ class ClickHouseStore(
         places, rows = {name: place for place, name in enumerate(devices)}, []
         readers: list[tuple[int, str]] = []
         for shard in self.shards:
-            wheres = among("owner", map(digest, places))
-            read = (msgpack.decode(r.body) for w in wheres for r in shard.select(Kind.DEVICE, w))
+            found = shard.among(Kind.DEVICE, "owner", map(digest, places))
+            read = (msgpack.decode(row.body) for row in found)
             here = [(places[name], agent) for name, agent, _ in read if name in places]
-            for where in among("tag", (owner_tag(agent) for _, agent in here)):
-                rows += shard.select(Kind.STREAM, where)
+            rows += shard.among(Kind.STREAM, "tag", (owner_tag(agent) for _, agent in here))
             readers += here
         heads = heads_in(rows)
         self._cohort = Cohort(heads, self.shard_of, (agent for _, agent in sorted(readers)))
@@ -134,9 +134,8 @@ class ClickHouseStore(
         return {name: role for name, _, role in sorted(read, key=lambda each: each[2] != "node")}
 
     def layouts(self, stream: int) -> list[readings_pb2.Layout]:
-        return [
-            readings_pb2.Layout.FromString(r.body) for r in self._of_stream(Kind.LAYOUT, stream)
-        ]
+        rows = self._of_stream(Kind.LAYOUT, stream)
+        return [readings_pb2.Layout.FromString(row.body) for row in rows]
 
     def losses(self, stream: int) -> list[Loss]:
         losses, next_ns = [], None
@@ -151,10 +150,9 @@ class ClickHouseStore(
     def _open_on(
         self, home: int, origins: Collection[ingest_pb2.Origin]
     ) -> list[Opened | StoreError]:
-        shard, stored = self.shards[home], defaultdict(list)
-        for where in among("at", (digest(origin.spool_id) for origin in origins)):
-            for row in shard.select(Kind.STREAM, where, removed=True, confirmed=True):
-                stored[row.at].append(row)
+        shard, spools = self.shards[home], (digest(origin.spool_id) for origin in origins)
+        found = shard.among(Kind.STREAM, "at", spools, removed=True, confirmed=True)
+        stored = grouped(found, lambda row: row.at)
         heads = {at: alive[0] for at, rows in stored.items() if (alive := heads_in(rows))}
         layouts = defaultdict(list)
         for row in self._of_streams(Kind.LAYOUT, (head.key for head in heads.values())):

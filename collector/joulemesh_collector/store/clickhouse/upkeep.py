@@ -16,7 +16,7 @@ from joulemesh_collector.store.clickhouse import records, schema
 from joulemesh_collector.store.clickhouse.base import ClickHouseBase, heads_in
 from joulemesh_collector.store.clickhouse.connection import literal
 from joulemesh_collector.store.clickhouse.readings import chunk_records
-from joulemesh_collector.store.clickhouse.records import Kind, Record, among, bounded, digest
+from joulemesh_collector.store.clickhouse.records import Kind, Record, bounded, digest
 from joulemesh_collector.store.interface import EXCHANGES_AROUND, Room, Thinning, Usage
 from joulemesh_proto.v1 import ingest_pb2
 
@@ -110,9 +110,8 @@ class ClickHouseUpkeep(ClickHouseBase):
     def forgotten(self, devices: Collection[str], span: Window) -> list[str]:
         where = f"number >= {bounded(span[0])} AND at <= {bounded(span[1])}"
         agents = {row.owner for row in self._first.select(Kind.FORGOTTEN, where)}
-        rows = [row for each in among("at", agents) for row in self._everywhere(Kind.DEVICE, each)]
-        read = (msgpack.decode(row.body) for row in rows)
-        return sorted({name for name, agent, _ in read if digest(agent) in agents} & set(devices))
+        rows = [row for shard in self.shards for row in shard.among(Kind.DEVICE, "at", agents)]
+        return sorted({msgpack.decode(row.body)[0] for row in rows} & set(devices))
 
     def shrink(self) -> None:
         for shard, own in grouped(self._emptied, lambda key: self.shard_of(key[1])).items():
