@@ -4,12 +4,13 @@ import os
 import sqlite3
 import tempfile
 import time
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from pathlib import Path
 
 from joulemesh_collector.store import ownership
 from joulemesh_collector.store.interface import StoreError
-from joulemesh_collector.store.sqlite import copying, database
+from joulemesh_collector.store.sqlite import database
 from joulemesh_proto import durable
 from joulemesh_proto.errors import InputError
 
@@ -38,7 +39,7 @@ def back_up(folder: Path, target: Path, *, force: bool = False) -> None:
     try:
         with closing(sqlite3.connect(path, database.BUSY_TIMEOUT_S)) as db:
             _check_format(db, path)
-            with copying.draft(db, target) as copy:
+            with _draft(db, target) as copy:
                 durable.publish(copy, target)
     except (OSError, sqlite3.Error) as error:
         raise StoreError(f"cannot back up {path} to {target}: {_cause(error)}") from None
@@ -54,14 +55,14 @@ def restore(folder: Path, backup: Path, *, force: bool = False) -> Path | None:
     try:
         with closing(sqlite3.connect(f"{backup.resolve().as_uri()}?mode=ro", uri=True)) as db:
             _check_format(db, backup)
-            copying.check_intact(db, str(backup))
+            _check_intact(db, str(backup))
             folder.mkdir(mode=0o700, parents=True, exist_ok=True)
             with ownership.unserved(folder, "stop it before a restore"):
                 if os.path.lexists(path) and not force:
                     raise InputError(
                         f"{folder} already has a store; --force replaces it and keeps it aside"
                     )
-                with copying.draft(db, path) as copy:
+                with _draft(db, path) as copy:
                     database.adopt(copy)
                     ownership.hand_over(copy)
                     aside = _set_aside(path)
@@ -69,6 +70,27 @@ def restore(folder: Path, backup: Path, *, force: bool = False) -> Path | None:
                     return aside
     except (OSError, sqlite3.Error) as error:
         raise StoreError(f"cannot restore {backup} to {folder}: {_cause(error)}") from None
+
+
+@contextmanager
+def _draft(db: sqlite3.Connection, target: Path) -> Iterator[Path]:
+    """A checked copy of one moment of `db` beside `target`. It is removed unless it is moved."""
+    handle, name = tempfile.mkstemp(".partial", f".{target.name}.", target.parent)
+    os.close(handle)
+    try:
+        # One read transaction. SQLite's backup API starts again whenever somebody writes.
+        db.execute("VACUUM INTO ?", (os.path.abspath(name),))
+        with closing(sqlite3.connect(name)) as copy:
+            _check_intact(copy, f"the copy for {target}")
+        yield Path(name)
+    finally:
+        Path(name).unlink(missing_ok=True)
+
+
+def _check_intact(db: sqlite3.Connection, name: str) -> None:
+    (verdict,) = db.execute("PRAGMA integrity_check(1)").fetchone()
+    if verdict != "ok":
+        raise StoreError(f"{name} is damaged: {verdict.splitlines()[-1]}")
 
 
 def _is_backup(file: Path) -> bool:

@@ -7,6 +7,7 @@ from joulemesh_collector.store.interface import EXCHANGES_AROUND, ClockExchange,
 from joulemesh_collector.store.sqlite.base import SqliteBase
 from joulemesh_proto.v1 import ingest_pb2
 
+_ADD_WALL_PAIR = "INSERT OR IGNORE INTO wall_pairs VALUES (?, ?, ?)"
 _OWN = f"SELECT {', '.join(ClockExchange._fields)} FROM exchanges WHERE stream = ?1"
 _NTH = f"LIMIT 1 OFFSET {EXCHANGES_AROUND - 1}"
 _SENT = "SELECT sent_ns FROM exchanges WHERE stream = ?1"
@@ -40,8 +41,8 @@ class SqliteClocks(SqliteBase):
         return [Meeting(*row) for row in self.rows(query, epoch)]
 
     def add_wall_pairs(self, pairs: Sequence[tuple[int, int]], epoch: int = 0) -> None:
-        with self._writing():
-            self._add_wall_pairs(-epoch, pairs)
+        with self._writing() as db:
+            db.executemany(_ADD_WALL_PAIR, [(-epoch, *pair) for pair in pairs])
 
     def epochs(self) -> list[Epoch]:
         return [Epoch(*row) for row in self.rows("SELECT * FROM epochs ORDER BY start_ns")]
@@ -57,13 +58,10 @@ class SqliteClocks(SqliteBase):
         rows = self.rows(_STAMP_NEAR, stream, line_ns)
         return int(rows[0][0]) if rows else None
 
-    def _add_wall_pairs(self, stream: int, pairs: Sequence[tuple[int, int]]) -> None:
-        for pair in pairs:
-            self._db.execute("INSERT OR IGNORE INTO wall_pairs VALUES (?, ?, ?)", (stream, *pair))
-
     def _add_clock_data(self, stream: int, batch: ingest_pb2.Batch) -> None:
         db = self._db
-        self._add_wall_pairs(stream, [(p.clock_ns, p.wall_ns) for p in batch.wall_pairs[:]])
+        for pair in batch.wall_pairs[:]:
+            db.execute(_ADD_WALL_PAIR, (stream, pair.clock_ns, pair.wall_ns))
         for exchange in batch.exchanges[:]:
             fields = ClockExchange.of(exchange)
             db.execute("INSERT OR IGNORE INTO exchanges VALUES (?,?,?,?,?,?)", (stream, *fields))

@@ -20,6 +20,10 @@ _OF_A_STREAM = (
     *("batches", "chunks", "rolled_chunks", "thinned", "layouts", "losses", "pruned"),
     *("wall_pairs", "exchanges", "meetings"),
 )
+_OF_A_RUN = (
+    *("streams", "marks", "run_spans", "run_labels", "scheduled_runs"),
+    *("results", "result_reports"),
+)
 _INSIDE = "stream = ?1 AND first_ns > ?2 AND last_ns > ?2 AND last_ns < ?3"
 # The newest batch has the watermarks.
 _READINGS = {
@@ -101,20 +105,14 @@ class SqlitePruning(SqliteBase):
 
     def prune_exchanges(self, stream: int, span: Window) -> None:
         # Twice as many as a fit takes, since its span moves a little as a stream grows.
-        inside = "SELECT sent_ns FROM exchanges WHERE stream = ? AND sent_ns > ? AND sent_ns < ?"
-        edges = [
-            self.rows(
-                f"{inside} ORDER BY sent_ns {way} LIMIT 1 OFFSET ?",
-                *(stream, *span, 2 * EXCHANGES_AROUND),
-            )
-            for way in ("ASC", "DESC")
-        ]
-        if all(edges) and edges[0] <= edges[1]:
+        nth = f"LIMIT 1 OFFSET {2 * EXCHANGES_AROUND}"
+        inside = "SELECT sent_ns FROM exchanges WHERE stream = ?1 AND sent_ns > ?2 AND sent_ns < ?3"
+        edges = f"SELECT ({inside} ORDER BY 1 {nth}), ({inside} ORDER BY 1 DESC {nth})"
+        [(first_ns, last_ns)] = self.rows(edges, stream, *span)
+        if first_ns is not None and first_ns <= last_ns:
             with self._writing() as db:
-                db.execute(
-                    "DELETE FROM exchanges WHERE stream = ? AND sent_ns BETWEEN ? AND ?",
-                    (stream, *edges[0][0], *edges[1][0]),
-                )
+                query = "DELETE FROM exchanges WHERE stream = ? AND sent_ns BETWEEN ? AND ?"
+                db.execute(query, (stream, first_ns, last_ns))
 
     def forget_stream(self, stream: int, cursor: int, on_line: Window) -> bool:
         with self._writing() as db:
@@ -149,15 +147,7 @@ class SqlitePruning(SqliteBase):
         with self._writing() as db:
             for (stream,) in self.rows("SELECT key FROM streams WHERE run_id = ?", run_id):
                 self._empty(stream)
-            for table in (
-                "streams",
-                "marks",
-                "run_spans",
-                "run_labels",
-                "scheduled_runs",
-                "results",
-                "result_reports",
-            ):
+            for table in _OF_A_RUN:
                 db.execute(f"DELETE FROM {table} WHERE run_id = ?", (run_id,))
             db.execute("DELETE FROM runs WHERE id = ?", (run_id,))
 
