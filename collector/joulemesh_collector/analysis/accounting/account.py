@@ -115,7 +115,7 @@ class Account:
     def whole(self) -> bool:
         return bool(self.declared_j) or any(meter.whole for meter in self.counted)
 
-    @property
+    @cached_property
     def energy_j(self) -> float:
         return self.steady_j + self.gain * self.device.share * sum(m.energy_j for m in self.counted)
 
