@@ -275,6 +275,7 @@ def test_marks_wait_or_show_as_lost(gpu, fault):
     """
     with Job(code, gpu) as job:
         job.told()
+        wait_for(lambda: result("runs", "list")["runs"], "the run to be stored")
         helper = job.helper()
         {"stuck": helper.suspend, "dead": helper.kill}.get(fault, helper.resume)()
         job.resume()

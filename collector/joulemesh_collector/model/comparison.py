@@ -5,8 +5,7 @@ from typing import Final, Literal
 
 import msgspec
 
-from joulemesh_collector.model.ending import FAILED
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import FAILED, Finding
 from joulemesh_collector.model.report import RunReport, Side
 
 SCHEMA: Final = "joulemesh.comparison/1"

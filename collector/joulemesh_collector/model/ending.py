@@ -4,13 +4,11 @@ import signal
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
-from typing import Final, NamedTuple
+from typing import NamedTuple
 
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import ABANDONED, FAILED, Finding
 from joulemesh_proto.v1.marks_pb2 import Mark, RunClosed
 
-FAILED: Final = "run_failed"
-ABANDONED: Final = "run_abandoned"
 _GRACE_S = 8.0
 
 

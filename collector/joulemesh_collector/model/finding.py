@@ -1,12 +1,15 @@
 """A coded remark on a result."""
 
 from collections.abc import Collection, Sequence
-from typing import Literal, get_args
+from typing import Final, Literal, get_args
 
 import msgspec
 
 Severity = Literal["error", "warning", "info"]
 """The worst first."""
+
+FAILED: Final = "run_failed"
+ABANDONED: Final = "run_abandoned"
 
 
 class Finding(msgspec.Struct, frozen=True):

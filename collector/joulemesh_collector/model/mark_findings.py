@@ -3,8 +3,7 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
-from joulemesh_collector.model.ending import ABANDONED
-from joulemesh_collector.model.finding import Finding, some
+from joulemesh_collector.model.finding import ABANDONED, Finding, some
 from joulemesh_collector.model.marked_work import net_work
 from joulemesh_collector.model.report import RunReport
 from joulemesh_collector.model.run import PERFORMANCE

@@ -7,8 +7,7 @@ from typing import Final, Literal
 
 import msgspec
 
-from joulemesh_collector.model.ending import ABANDONED
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import ABANDONED, Finding
 from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.holder import Company
 from joulemesh_collector.model.membership import Member, membership

@@ -5,8 +5,7 @@ from collections.abc import Iterator, Sequence, Sized
 from joulemesh_collector.analysis.compare.metric import Metric, shares_gpus
 from joulemesh_collector.analysis.report.summary import common_means
 from joulemesh_collector.model.comparison import SPOILING, TOTAL, Repeat
-from joulemesh_collector.model.ending import FAILED
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import FAILED, Finding
 from joulemesh_collector.model.report import RunReport
 from joulemesh_proto.channels import ROLES
 

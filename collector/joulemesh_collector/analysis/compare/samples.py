@@ -11,8 +11,7 @@ from joulemesh_collector.analysis.compare import fairness, meters
 from joulemesh_collector.analysis.compare.metric import Metric
 from joulemesh_collector.analysis.compare.scatter import Scatter
 from joulemesh_collector.model.comparison import NOTABLY_ESTIMATED, Estimate, Point, Repeat
-from joulemesh_collector.model.ending import FAILED
-from joulemesh_collector.model.finding import Finding
+from joulemesh_collector.model.finding import FAILED, Finding
 from joulemesh_collector.model.report import RunReport
 
 RISK = 0.05
