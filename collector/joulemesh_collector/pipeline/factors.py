@@ -5,7 +5,6 @@ from pathlib import Path
 
 from msgspec.structs import replace
 
-from joulemesh_collector.formats import factor_files
 from joulemesh_collector.model.factors import FactorFile, Key
 from joulemesh_collector.model.system import System, system_from_json
 from joulemesh_collector.store.interface import Store
@@ -79,4 +78,6 @@ def _read(named: FactorFile, key: Key, system: System) -> FactorFile:
 
 @lru_cache(maxsize=8)
 def _read_once(named: FactorFile, key: Key, currency: str | None, _: object) -> FactorFile:
+    from joulemesh_collector.formats import factor_files  # Slow to load, and seldom needed.
+
     return factor_files.read(named, key, currency)
