@@ -3,6 +3,7 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -35,8 +36,7 @@ class Means(NamedTuple):
     """In seconds since its first knot."""
 
 
-@dataclass(slots=True)
-class Trace:
+class Trace(msgspec.Struct, gc=False):
     """One channel's readings. They may be out of order, repeat a stamp, or be none at all."""
 
     channel: Channel

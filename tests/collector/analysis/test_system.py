@@ -1,8 +1,7 @@
 """Racks, shared equipment, facility figures and traffic, as the system description has them."""
 
-from dataclasses import replace
-
 import pytest
+from msgspec.structs import replace
 
 from joulemesh_collector.analysis.report.build import report_run
 from joulemesh_collector.model.system import system_from_json

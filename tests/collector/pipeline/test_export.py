@@ -7,6 +7,7 @@ from datetime import UTC, datetime
 
 import numpy as np
 import pytest
+from msgspec import structs
 
 from joulemesh_collector.analysis.report.build import build_report
 from joulemesh_collector.model.run import AttachedLog, Facts
@@ -147,7 +148,7 @@ NODE = trace(power(), 500)
         (logged(NODE, trace(gpu(0, device="n2"), 100)), "partial, since no meter encloses n2"),
         (logged(NODE, text=log_text(0, 100, ("number_of_nodes", 0, 2))), "1 of the 2 nodes"),
         (logged(NODE, text=log_text(0, 130)), "clock was set during it"),
-        (logged(replace(NODE, simulated=True)), "simulated"),
+        (logged(structs.replace(NODE, simulated=True)), "simulated"),
         (replace(logged(NODE), complete=False), "incomplete"),
         (
             logged(

@@ -41,7 +41,7 @@ def _standby_feed(rng):
     sensor, standby_w = Sensor("instant", 0.1, noise=0.002), float(rng.integers(5, 30))
     active = simulator.observe(rng, sensor, job, seconds)
     traces = (
-        replace(active, channel=changed(active.channel, meter="psu", feed="a")),
+        changed(active, channel=changed(active.channel, meter="psu", feed="a")),
         trace(power("b", meter="psu", feed="b"), standby_w, at),
         trace(gpu(0), job.scaled(0.6).power, at),
     )

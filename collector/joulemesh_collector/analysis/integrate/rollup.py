@@ -24,6 +24,8 @@ SLOWEST_S = 0.25
 _LEVELS = 254
 _MOST_DWARFED_S = 1e10
 """Beside a running total of so many seconds of its rate, a channel still has its digits."""
+_CRC_RESIDUE = 0x2144DF1C
+"""The CRC-32 of any bytes that end in their own."""
 _TIMES = ("since_s", "until_s")
 
 HEAD = np.dtype([("version", "u1"), ("channels", "<u2"), ("knots", "<u4"), ("first_s", "<i8")])
@@ -168,8 +170,7 @@ def _stored(numbers: Floats) -> Floats:
 
 def is_current(packed: bytes) -> bool:
     """Whether it is undamaged, and of this method."""
-    sound = packed[-4:] == crc32(memoryview(packed)[:-4]).to_bytes(4, "little")
-    return sound and len(packed) > HEAD.itemsize and packed[0] == VERSION
+    return crc32(packed) == _CRC_RESIDUE and len(packed) > HEAD.itemsize and packed[0] == VERSION
 
 
 def first_second(packed: bytes) -> int:

@@ -1,10 +1,11 @@
 """A channel's means by the minute, which outlive its readings, and a series from those."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
+from msgspec.structs import replace
 
 from joulemesh_collector.analysis.integrate import curve, sampling_error
 from joulemesh_collector.analysis.integrate.block import Block, Figures, Unseen

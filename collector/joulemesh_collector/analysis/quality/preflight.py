@@ -98,7 +98,7 @@ def _if_fresh(trace: Trace, now_ns: int) -> Trace:
     oldest_ns = now_ns - round(max(_FRESH_S, 2 * trace.interval_s) * 1e9)
     if len(trace.values) and trace.stamps_ns.max() >= oldest_ns:
         return trace
-    return replace(trace, stamps_ns=trace.stamps_ns[:0], values=trace.values[:0])
+    return msgspec.structs.replace(trace, stamps_ns=trace.stamps_ns[:0], values=trace.values[:0])
 
 
 def _device(

@@ -85,7 +85,7 @@ class PhaseTally:
 
 
 @contextmanager
-def _fewer_collections() -> Iterator[None]:
+def fewer_collections() -> Iterator[None]:
     """A group's objects outlive the default young generation, and would bring on full collections."""
     usual = gc.get_threshold()
     gc.set_threshold(usual[0] and max(usual[0], _YOUNG_OBJECTS))
@@ -96,7 +96,7 @@ def _fewer_collections() -> Iterator[None]:
 
 
 class Tally:
-    @_fewer_collections()
+    @fewer_collections()
     def __init__(
         self,
         about: Recording,

@@ -1,9 +1,8 @@
 """A run's devices going into the analysis, and each one's section of the report."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 
-from msgspec import structs
+from msgspec.structs import replace
 
 from joulemesh_collector.analysis.accounting import gpus, nesting, presence
 from joulemesh_collector.analysis.accounting.account import Account, Device, account
@@ -90,8 +89,8 @@ def _with_boundary(read: Trace | Series, stated: str) -> Trace | Series:
     )
     if not channel.meters_energy or not open_ended:
         return read
-    trace = replace(trace, channel=(channel := structs.replace(channel, boundary=stated)))
-    return trace if isinstance(read, Trace) else structs.replace(read, channel=channel, trace=trace)
+    trace = replace(trace, channel=(channel := replace(channel, boundary=stated)))
+    return trace if isinstance(read, Trace) else replace(read, channel=channel, trace=trace)
 
 
 def describe(

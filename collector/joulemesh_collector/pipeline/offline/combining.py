@@ -1,11 +1,10 @@
 """Combines one device's power files: pieces of a log are joined, and other meters kept apart."""
 
 from collections.abc import Sequence
-from dataclasses import replace
 from itertools import chain, combinations
 
-import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from joulemesh_collector.model.finding import Finding
 from joulemesh_collector.model.grouping import grouped
@@ -38,7 +37,7 @@ def combined(files: Sequence[File]) -> tuple[list[Trace], list[Finding]]:
 
 
 def _identity(trace: Trace) -> Channel:
-    return msgspec.structs.replace(trace.channel, labels=())
+    return replace(trace.channel, labels=())
 
 
 def _continues(file: File, log: list[File]) -> bool:
@@ -72,7 +71,7 @@ def _joined(pieces: list[Trace]) -> Trace:
         stamps_ns = np.concatenate([stamps_ns, piece.stamps_ns[new]])
         values = np.concatenate([values, piece.values[new]])
     labels = dict(label for piece in pieces for label in piece.channel.labels)
-    channel = msgspec.structs.replace(pieces[0].channel, labels=tuple(labels.items()))
+    channel = replace(pieces[0].channel, labels=tuple(labels.items()))
     source = f"{pieces[0].source} and {len(pieces) - 1} more"
     return replace(pieces[0], channel=channel, stamps_ns=stamps_ns, values=values, source=source)
 
@@ -91,7 +90,7 @@ def _renamed(added: list[Trace], earlier: list[Trace], number: int) -> list[Trac
             name += "+"
         names.add(name)
         meter = f"{meter}#{number}" if meter in meters else meter
-        channel = msgspec.structs.replace(trace.channel, name=name, meter=meter)
+        channel = replace(trace.channel, name=name, meter=meter)
         renamed.append(replace(trace, channel=channel))
     return renamed
 

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 import numpy as np
+from msgspec import structs
 
 from joulemesh_collector.formats import bundle, log_formats, power_formats, text
 from joulemesh_collector.formats.benchmarks.logged import UntimedError
@@ -183,7 +184,7 @@ def _finished(
     placed: bool,
 ) -> Recording:
     traces = [
-        replace(trace, stamps_ns=trace.stamps_ns + request.offset_ns(trace.channel.device))
+        structs.replace(trace, stamps_ns=trace.stamps_ns + request.offset_ns(trace.channel.device))
         for trace in recording.traces
     ]
     own = [_moved(log, log.windows, request) for log in logs]
@@ -203,8 +204,8 @@ def _finished(
     run = run.noted(*_zone_findings(request, recording.run, logs, placed))
     run = run.noted(*system_names.findings(request.system, run.devices))
     labels = dict(sorted({**run.labels, **request.labels}.items()))
-    run = msgspec.structs.replace(run, name=name, labels=labels)
-    run = msgspec.structs.replace(run, id=_identity(run, traces))
+    run = structs.replace(run, name=name, labels=labels)
+    run = structs.replace(run, id=_identity(run, traces))
     return replace(recording, run=run, traces=traces)
 
 
@@ -258,7 +259,7 @@ def _with_idle(run: Run, traces: list[Trace], idle: Window | None) -> Run:
             f" {iso_time(idle[1])}; check those times and --timezone"
         )
     others = [phase for phase in run.phases if phase.name != IDLE]
-    return msgspec.structs.replace(run, phases=(*others, Phase(IDLE, (idle,))))
+    return structs.replace(run, phases=(*others, Phase(IDLE, (idle,))))
 
 
 def _windowed(run: Run, traces: list[Trace], request: FileRequest, own: list[Window]) -> Run:
@@ -267,7 +268,7 @@ def _windowed(run: Run, traces: list[Trace], request: FileRequest, own: list[Win
         if run.phases:
             return run
         if own:
-            return msgspec.structs.replace(run, phases=(Phase(PERFORMANCE, tuple(own)),))
+            return structs.replace(run, phases=(Phase(PERFORMANCE, tuple(own)),))
     if placed := anchoring.anchored(run, request.start_ns, request.end_ns):
         return placed
     stamps = [int(edge(t.stamps_ns)) for t in traces for edge in (np.min, np.max) if len(t.values)]
@@ -283,13 +284,13 @@ def _windowed(run: Run, traces: list[Trace], request: FileRequest, own: list[Win
         )
     # The benchmark's work and score are of its own window, not of this one.
     facts = run.facts.of_another_window()
-    return msgspec.structs.replace(run, phases=(Phase(PERFORMANCE, ((start, end),)),), facts=facts)
+    return structs.replace(run, phases=(Phase(PERFORMANCE, ((start, end),)),), facts=facts)
 
 
 def _identity(run: Run, traces: list[Trace]) -> str:
     """The same for the same files and options, and only for them."""
     # These come from the files' paths, which may differ for the same files.
-    facts = msgspec.structs.replace(run.facts, files=(), submitted=None)
+    facts = structs.replace(run.facts, files=(), submitted=None)
     fields = msgspec.structs.asdict(run) | {"facts": facts}
     # Files that an earlier version imported keep their id.
     stated = {key: value for key, value in fields.items() if value != {}}

@@ -75,7 +75,7 @@ def of_device(log: PowerFile, named: str, source: str) -> PowerFile:
     change = msgspec.structs.replace
     return replace(
         log,
-        traces=[replace(t, channel=change(t.channel, device=named)) for t in log.traces],
+        traces=[change(t, channel=change(t.channel, device=named)) for t in log.traces],
         devices=[change(spec, name=named) for spec in log.devices],
         findings=[change(f, device=named) if f.device else f for f in log.findings],
     )

@@ -54,7 +54,7 @@ def _moved(log: PowerFile, first: dict[str, Channel]) -> list[PowerFile]:
             channel = structs.replace(channel, device=homes[place].device, part=homes[place].part)
         elif place in modules:
             channel = structs.replace(channel, device=modules[place])
-        pieces[trace.channel.device, channel.device].append(replace(trace, channel=channel))
+        pieces[trace.channel.device, channel.device].append(structs.replace(trace, channel=channel))
     gone = {was for was, _ in pieces} - {now for _, now in pieces}
     findings = [structs.replace(f, device=None) if f.device in gone else f for f in log.findings]
     if left := sorted({device for (device, _), home in homes.items() if home.device != device}):

@@ -142,7 +142,7 @@ def behind(store: Store, found: list[Supplier], until_ns: Callable[[list[str]], 
         batch = store.last_batch(supplier.stream.key)
         end_ns, layouts = until_ns(supplier.devices), supplier.layouts
         for block in batch.blocks[:] if batch else ():
-            if supplier.clock.to_line(block.watermark_ns) < end_ns:
+            if block.watermark_ns < supplier.clock.to_stamp(end_ns):
                 if block.layout_id not in layouts:  # It came just now.
                     layouts = {each.id: each for each in store.layouts(supplier.stream.key)}
                 late += _devices([layouts[block.layout_id]], set(supplier.devices))

@@ -25,11 +25,12 @@ def applies(layout: readings_pb2.Layout) -> bool:
 
 
 class Unrolled(NamedTuple):
-    """A table of readings that has no rollup."""
+    """Readings that have no rollup."""
 
     layout: readings_pb2.Layout
     channels: Sequence[Channel]
-    table: columns.Table
+    tables: Sequence[columns.Table]
+    stamps: Stamps
 
 
 class Gathered(NamedTuple):
@@ -54,7 +55,10 @@ def of_tables(tables: Sequence[tuple[readings_pb2.Layout, columns.Table]]) -> li
     }
     found: dict[int, bytes] = {}
     for alike in _alike(worth):
-        unrolled = [Unrolled(tables[n][0], channels, tables[n][1]) for n, channels in alike.items()]
+        own = ((*tables[number], channels) for number, channels in alike.items())
+        unrolled = [
+            Unrolled(layout, channels, [table], table[0]) for layout, table, channels in own
+        ]
         found |= zip(alike, _packed(unrolled), strict=True)
     return [found.get(number, b"") for number in range(len(tables))]
 
@@ -77,10 +81,12 @@ def _worth_it(stamps: Stamps) -> bool:
 
 
 def _packed(alike: Sequence[Unrolled]) -> list[bytes]:
-    stretches = [rollup.Stretch(each.channels, *each.table[0, [0, -1]].tolist()) for each in alike]
+    stretches = [
+        rollup.Stretch(each.channels, each.stamps.item(0), each.stamps.item(-1)) for each in alike
+    ]
     shifts_s = rollup.starts_s(stretches) - [each.first_s for each in stretches]
-    table = np.concatenate([each.table for each in alike], axis=1)
-    stamps_ns = table[0] + 10**9 * shifts_s.repeat([each.table.shape[1] for each in alike])
+    table = np.concatenate([table for each in alike for table in each.tables], axis=1)
+    stamps_ns = table[0] + 10**9 * shifts_s.repeat([len(each.stamps) for each in alike])
     traces = columns.traces(alike[0].layout, alike[0].channels, stamps_ns, table[1:])
     return rollup.pack(stretches, traces) or [_packed([each])[0] for each in alike]
 
@@ -104,8 +110,9 @@ def _complete(alike: Sequence[tuple[Gathered, list[Channel]]]) -> None:
         read = [table for table in tables if table.shape[1]]
         begins_ns = [10**9 * rollup.first_second(each) for each in stored if read]
         for _, run in groupby(read, lambda table: bisect(begins_ns, table[0, 0])):  # noqa: B023
-            if _worth_it((table := np.concatenate(list(run), axis=1))[0]):
-                lacking.append((stored, Unrolled(layout, channels, table)))
+            own = list(run)
+            if _worth_it(stamps := np.concatenate([table[0] for table in own])):
+                lacking.append((stored, Unrolled(layout, channels, own, stamps)))
     made = _packed([each for _, each in lacking]) if lacking else []
     for (stored, _), packed in zip(lacking, made, strict=True):
         insort(stored, packed, key=rollup.first_second)

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import msgspec
 
-from joulemesh_collector.analysis.report.accumulate import Tally
+from joulemesh_collector.analysis.report.accumulate import Tally, fewer_collections
 from joulemesh_collector.analysis.report.build import report_of, report_tally
 from joulemesh_collector.model import system_names
 from joulemesh_collector.model.finding import Finding
@@ -40,6 +40,7 @@ def recordings(store: Store, request: runs_pb2.GetReportRequest, now_ns: int) ->
 class Loading:
     """What a store tells of a run, before and after its readings are read."""
 
+    @fewer_collections()
     def __init__(self, store: Store, run: Run, placer: Placer, now_ns: int) -> None:
         self._store, self._placer = store, placer
         self.suppliers = known = delivery.suppliers(store, run.members(), run.span, placer)
@@ -63,6 +64,7 @@ class Loading:
         self.about = Recording(run, [], energy.roles(found), clocks, wall_shift_ns=wall_shift_ns)
         """Without its traces and findings."""
 
+    @fewer_collections()
     def report(self, rules: Sequence[str] = (), *, timeline: bool = False) -> RunReport:
         run, readers = self.about.run, self._readers
         stays = {node: [[s.window] for s in own] for node, own in run.stays_by_node.items()}
