@@ -50,7 +50,7 @@ class _Marked:
             for stay in run.stays
         )
         self.run = msgspec.structs.replace(run, stays=stays)
-        self.start_unix_s = (start_ns + placer.wall.shift_at(start_ns)) / 1e9
+        self.start_unix_s = placer.wall.to_wall(start_ns) / 1e9
         self.start_s, self.loaded_s = self.query.seconds(start_ns), query.seconds(now_ns)
         self.end_s = float("inf") if run.open else self.query.seconds(end_ns)
         self.work = with_token_total(run.performance.work)

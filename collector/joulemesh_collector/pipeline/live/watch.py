@@ -42,7 +42,7 @@ class Watch:
         power, energy = self._devices.advance(query, fronts, now_s)
         ahead = outlook(self._store)
         return ClusterState(
-            unix_s=(now_ns + placer.wall.shift_at(now_ns)) / 1e9,
+            unix_s=placer.wall.to_wall(now_ns) / 1e9,
             total=total(power, agents, self._tree, fronts),
             history=self._devices.history(query, now_s) if history else None,
             power=power,

@@ -132,7 +132,7 @@ def _part(
     if request.last_s:
         since_ns = min(timed[-1][1], until_ns) - round(request.last_s * 1e9)
     if not _inside(timed, since_ns, until_ns):
-        start, end = (iso_time(at + placer.wall.shift_at(at)) for at in (timed[0][0], timed[-1][1]))
+        start, end = (iso_time(placer.wall.to_wall(at)) for at in (timed[0][0], timed[-1][1]))
         raise InputError(
             f"the window has no time of the run {run.name!r}, which is timed from {start} to {end};"
             " check the times and their zone, or name its nodes in place of the run"

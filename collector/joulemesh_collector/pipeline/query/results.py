@@ -126,7 +126,7 @@ def _current(store: Store, run: Run, placer: Placer, now_ns: int) -> Result | No
 
 def _final(store: Store, run: Run, placer: Placer) -> Result | None:
     """The result of a run whose readings retention has reached. Only a new mark replaces it."""
-    start_ns = run.span[0] + placer.wall.shift_at(run.span[0])
+    start_ns = placer.wall.to_wall(run.span[0])
     if placer.own_streams or start_ns >= Horizon.of(store).thinned_ns:
         return None
     basis = _basis_of(result := store.result(run.id))

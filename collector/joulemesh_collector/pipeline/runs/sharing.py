@@ -7,7 +7,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from joulemesh_collector.analysis.attribution.holders import holder_of, with_job_stays
-from joulemesh_collector.model.finding import Finding, some
+from joulemesh_collector.model.finding import Finding, sole, some
 from joulemesh_collector.model.grouping import grouped
 from joulemesh_collector.model.holder import Company, Holder
 from joulemesh_collector.model.marks import key_of
@@ -150,7 +150,7 @@ def _findings(
             f"{nodeset.fold(devices)} also served {some(named)} during this run, and that energy is"
             " in both totals. The attributed energy is this run's part alone."
         )
-        yield Finding("shared_device", "warning", message, None if devices[1:] else devices[0])
+        yield Finding("shared_device", "warning", message, sole(devices))
 
 
 def _there(holder: Holder, device: str) -> list[Window]:
